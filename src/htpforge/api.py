@@ -1,0 +1,149 @@
+"""How a stage type is declared, and what it is handed when it runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Options = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input of a stage type.
+
+    type:       filled from the nearest upstream stage that gives this type; None for a path or URL only.
+    optional:   may stay unfilled.
+    many:       takes one artifact for each gathered variant.
+    companions: types that come along with each artifact, from that artifact's own nearest ancestors.
+    when:       given the options, says whether the input is wanted at all.
+    """
+
+    type: str | None = None
+    optional: bool = False
+    many: bool = False
+    companions: tuple[str, ...] = ()
+    when: Callable[[Options], bool] | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file or folder that a stage writes. Outputs of one type travel together, as one artifact.
+
+    each: a task that gathers writes one for each gathered variant. Output `wrapper`, file `model_ctx.onnx`,
+          becomes `wrapper.320`, file `model_ctx.320.onnx`.
+
+    `{name}` in `file` stands for the pipeline's name.
+    """
+
+    file: str
+    type: str | None = None
+    each: bool = False
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A filled input. Its files are only to be read.
+
+    files:   by the producer's output names, in declared order. A path or URL gives one entry.
+    axes:    the gathered axes that tell it from the others of a `many` input, each with its value's name.
+    stage:   the producing stage; set only for a stage type that gathers everything.
+    """
+
+    files: Mapping[str, Path]
+    axes: Mapping[str, str] = field(default_factory=dict)
+    stage: str = ""
+    companions: Mapping[str, "Artifact"] = field(default_factory=dict)
+
+    @property
+    def path(self) -> Path:
+        """The first, and usually only, file."""
+        return next(iter(self.files.values()))
+
+    @property
+    def variant(self) -> str:
+        return "-".join(self.axes.values())
+
+
+@dataclass(frozen=True)
+class Planned:
+    """An upstream task as the plan has it, for a stage type's `check`."""
+
+    stage: str
+    uses: str
+    options: Mapping[str, Any]
+
+
+def _no_progress(label: str, done: int, total: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage is given. All that it says about inputs and options is in the task's key.
+
+    options:    checked, with the schema's defaults. A string of `"format": "path"` arrives as a Path, and
+                one of `"format": "function"` (`file.py:name`) as that function; their files are in the key.
+    outputs:    scratch paths, moved into place on success.
+    provenance: for a stage type that asks for it, `{"name": the pipeline's, "tasks": [...]}` with each
+                upstream task's `name`, `stage`, `uses`, `needs`, `options`, `tools`, and the sha256 of its
+                `sources` (by path as written, or URL), `inputs` and `outputs`.
+    progress:   call with (label, done, total) to drive the progress bar. What a stage prints goes to its log.
+    """
+
+    artifacts: Mapping[str, Sequence[Artifact]]
+    options: Options
+    outputs: Mapping[str, Path]
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    progress: Callable[[str, int, int], None] = _no_progress
+
+    @property
+    def inputs(self) -> dict[str, Path]:
+        """The first file of each filled input."""
+        return {name: found[0].path for name, found in self.artifacts.items() if found}
+
+
+@dataclass(frozen=True)
+class StageType:
+    """What `stage` makes of a function; see there."""
+
+    run: Callable[[Context], None]
+    inputs: Mapping[str, Input]
+    outputs: Mapping[str, Output]
+    options: Mapping[str, Any]
+    packages: tuple[str, ...]
+    tools: Callable[[Options], Mapping[str, str | Path]] | None
+    check: Callable[[Options, Sequence[Planned]], Options | None] | None
+    gathers_all: bool
+    provenance: bool
+
+
+def stage(
+    *,
+    inputs: Mapping[str, Input] | None = None,
+    outputs: Mapping[str, Output],
+    options: Mapping[str, Any] | None = None,
+    packages: Sequence[str] = (),
+    tools: Callable[[Options], Mapping[str, str | Path]] | None = None,
+    check: Callable[[Options, Sequence[Planned]], Options | None] | None = None,
+    gathers_all: bool = False,
+    provenance: bool = False,
+) -> Callable[[Callable[[Context], None]], StageType]:
+    """Declare a stage type.
+
+    options:     a JSON Schema for `with`. Without one, the stage takes no options.
+    packages:    installed distributions whose versions shape the output; they are in the key.
+    tools:       given the options, other things that shape it: a version string, or a Path whose bytes count.
+    check:       runs when the plan is made, with the options and all upstream tasks, nearest first. It raises
+                 UserError to refuse, and may return the options in a canonical spelling.
+    gathers_all: one task takes every variant of every stage in `needs`.
+    provenance:  fill `Context.provenance`, and put it in the key.
+    """
+    schema = options or {"type": "object", "additionalProperties": False}
+
+    def declare(run: Callable[[Context], None]) -> StageType:
+        return StageType(
+            run, inputs or {}, outputs, schema, tuple(packages), tools, check, gathers_all, provenance
+        )
+
+    return declare

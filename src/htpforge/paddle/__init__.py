@@ -1,0 +1,1 @@
+"""Paddle inference models to ONNX, without Paddle."""

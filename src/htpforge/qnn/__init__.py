@@ -1,0 +1,1 @@
+"""The QNN graph: lowering to it, its files, compiling and running it."""

@@ -1,0 +1,121 @@
+"""The typed QNN graph: what lowering gives, and what the file writers and the compiler take."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+
+
+class DataType(IntEnum):
+    """QNN's element types, by their codes: the family in the high byte, the width in the low one."""
+
+    INT_8 = 0x0008
+    INT_16 = 0x0016
+    INT_32 = 0x0032
+    INT_64 = 0x0064
+    UINT_8 = 0x0108
+    UINT_16 = 0x0116
+    UINT_32 = 0x0132
+    UINT_64 = 0x0164
+    FLOAT_16 = 0x0216
+    FLOAT_32 = 0x0232
+    SFIXED_POINT_8 = 0x0308
+    SFIXED_POINT_16 = 0x0316
+    SFIXED_POINT_32 = 0x0332
+    UFIXED_POINT_8 = 0x0408
+    UFIXED_POINT_16 = 0x0416
+    UFIXED_POINT_32 = 0x0432
+    BOOL_8 = 0x0508
+
+    @property
+    def bits(self) -> int:
+        return int(f"{self & 0xFF:x}")
+
+    @property
+    def is_quantized(self) -> bool:
+        return self >> 8 in (3, 4)
+
+    @property
+    def numpy(self) -> np.dtype:
+        return np.dtype(f"{'iufiub'[self >> 8]}{self.bits // 8}")
+
+
+class Role(IntEnum):
+    """QNN's tensor types, by their codes."""
+
+    INPUT = 0
+    OUTPUT = 1
+    INTERMEDIATE = 3
+    CONSTANT = 4
+    NULL = 5
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """real = scale * (q + offset), so an offset is minus ONNX's zero point.
+
+    One scale and offset for the whole tensor, or with `axis` one for each index along it.
+    """
+
+    scales: tuple[float, ...]
+    offsets: tuple[int, ...]
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """The float model's input or output that a graph input or output stands for.
+
+    Transposing the QNN tensor by `permutation` gives the source's layout.
+    """
+
+    name: str
+    dtype: str  # numpy's name for it
+    shape: tuple[int, ...]
+    permutation: tuple[int, ...]
+
+
+@dataclass
+class Tensor:
+    name: str
+    role: Role
+    dtype: DataType
+    shape: tuple[int, ...]
+    encoding: Encoding | None = None
+    data: np.ndarray | None = None  # constants only: quantized, and in QNN's layout
+    source: Source | None = None  # inputs and outputs only
+
+
+@dataclass(frozen=True)
+class Scalar:
+    dtype: DataType
+    value: int | float
+
+
+@dataclass
+class Node:
+    """One op, with the API's type name (`Conv2d`, `ElementWiseBinary`). Tensor params are constants."""
+
+    name: str
+    type: str
+    inputs: list[str]
+    outputs: list[str]
+    params: dict[str, Scalar | Tensor] = field(default_factory=dict)
+    origin: str = ""  # the ONNX node that it came from, for errors: "Conv 'stem/conv'"
+
+
+@dataclass
+class Graph:
+    """Nodes are in execution order. `tensors` holds all but the nodes' params. Every name is unique."""
+
+    name: str
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors.values() if tensor.role is Role.INPUT]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors.values() if tensor.role is Role.OUTPUT]

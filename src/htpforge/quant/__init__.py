@@ -1,0 +1,1 @@
+"""Ranges, encodings and error correction."""

@@ -1,0 +1,1 @@
+"""Inputs given as URLs or archives."""

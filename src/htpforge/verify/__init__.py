@@ -1,0 +1,1 @@
+"""A context binary on the emulator, against the float model."""
