@@ -5,10 +5,20 @@ The names in `__all__` are the whole public Python surface: what it takes to wri
 
 import os
 
-from htpforge.api import Artifact, Context, Input, Output, Planned, stage
+from htpforge.api import Artifact, Context, Input, OptionError, Output, Planned, stage
 from htpforge.errors import UserError
 
-__all__ = ["Artifact", "Context", "Input", "Output", "Planned", "UserError", "__version__", "stage"]
+__all__ = [
+    "Artifact",
+    "Context",
+    "Input",
+    "OptionError",
+    "Output",
+    "Planned",
+    "UserError",
+    "__version__",
+    "stage",
+]
 __version__ = "0.1.0"
 
 # Linux builds of ONNX Runtime send telemetry unless this is set before they load.

@@ -1,11 +1,22 @@
 """How a stage type is declared, and what it is handed when it runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from htpforge.errors import UserError
+
 Options = dict[str, Any]
+
+
+class OptionError(UserError):
+    """A UserError that is shown at an option's line. `option` is its name, or a path such as `shapes.x`."""
+
+    def __init__(self, option: str, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.args = (option, message, fix)
+        self.option = option
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,8 @@ class Input:
     many:       takes one artifact for each gathered variant.
     companions: types that come along with each artifact, from that artifact's own nearest ancestors.
     when:       given the options, says whether the input is wanted at all.
+    related:    given the path of an input that is one file, names the other files that the stage may read
+                because of it (ONNX external data, say). They join the key, and so does their absence.
     """
 
     type: str | None = None
@@ -24,6 +37,7 @@ class Input:
     many: bool = False
     companions: tuple[str, ...] = ()
     when: Callable[[Options], bool] | None = None
+    related: Callable[[Path], Iterable[Path]] | None = None
 
 
 @dataclass(frozen=True)
@@ -135,7 +149,7 @@ def stage(
     packages:    installed distributions whose versions shape the output; they are in the key.
     tools:       given the options, other things that shape it: a version string, or a Path whose bytes count.
     check:       runs when the plan is made, with the options and all upstream tasks, nearest first. It raises
-                 UserError to refuse, and may return the options in a canonical spelling.
+                 UserError or OptionError to refuse, and may return the options in a canonical spelling.
     gathers_all: one task takes every variant of every stage in `needs`.
     provenance:  fill `Context.provenance`, and put it in the key.
     """
