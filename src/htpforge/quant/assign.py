@@ -1,0 +1,183 @@
+"""From ranges and precisions to a grid for every tensor."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import NodeProto
+
+from htpforge.errors import UserError
+from htpforge.quant import ops
+from htpforge.quant.grid import Grid, Range, asymmetric, covering, for_operand, symmetric
+from htpforge.quant.net import Net, attribute, describe, operand
+from htpforge.quant.ops import Role
+from htpforge.quant.ranges import Measured
+from htpforge.quant.scheme import FP16, Scheme
+
+BIAS_LIMIT = 2**30  # half of int32, which leaves the accumulator room for the products
+
+
+@dataclass
+class Grids:
+    """tensors: of each constant, and of each activation as it is written. One that has none is fp16.
+    reads:      by (node, tensor), where a node takes an activation on another grid.
+    """
+
+    tensors: dict[str, Grid] = field(default_factory=dict)
+    reads: dict[tuple[str, str], Grid] = field(default_factory=dict)
+
+    def read(self, node: NodeProto, name: str) -> Grid | None:
+        return self.reads.get((node.name, name)) or self.tensors.get(name)
+
+    def copy(self) -> "Grids":
+        return Grids(dict(self.tensors), dict(self.reads))
+
+
+def assign(net: Net, scheme: Scheme, measured: Measured) -> Grids:
+    grids = Grids()
+    for name in filter(net.is_activation, net.inputs):
+        widths = [scheme.of(node).activations for node in net.readers[name]] or [scheme.default.activations]
+        if all(widths):
+            grids.tensors[name] = _fresh_grid(net, scheme, measured, name, max(widths))
+    for node in net.nodes:
+        if not (bits := scheme.of(node).activations):
+            continue
+        for index, name in enumerate(node.input):
+            if net.is_activation(name) and ops.role(net, node, index) is Role.OPERAND:
+                written = grids.tensors.get(name)
+                if written is None:
+                    grids.reads[node.name, name] = _fresh_grid(net, scheme, measured, name, bits)
+                elif written.bits != bits:
+                    grids.reads[node.name, name] = at_width(written, bits)
+        assign_constants(net, scheme, grids, node)
+        for name in filter(net.is_activation, node.output):
+            given = None
+            if not scheme.is_pinned(name):
+                given = (
+                    grids.read(node, node.input[0]) if _inherits(net, node) else ops.fixed_grid(node, bits)
+                )
+            grids.tensors[name] = given or _fresh_grid(net, scheme, measured, name, bits)
+    return grids
+
+
+def at_width(grid: Grid, bits: int) -> Grid:
+    """The same range in other bits. Widening is exact, since 65535 = 257 * 255."""
+    if grid.bits == bits:
+        return grid
+    if bits == 16 and grid.dtype == "uint8":
+        return Grid.of("uint16", grid.scales[0] / 257, grid.zero_points[0] * 257)
+    return covering(*grid.range, bits)
+
+
+def _inherits(net: Net, node: NodeProto) -> bool:
+    """Whether the node's output takes the grid of its first input."""
+    if not node.input or not (net.is_activation(node.input[0]) or net.is_float_constant(node.input[0])):
+        return False
+    if node.op_type == "Pad" and (value := operand(node, 2)):
+        return value in net.constants and not net.constants[value].any()
+    is_fused_clip = (
+        ops.clip_bounds(net, node) and node.input[0] in net.types and net.only_reader(node.input[0])
+    )
+    return ops.keeps_grid(node) or bool(is_fused_clip and _holds_zero(net, node))
+
+
+def _holds_zero(net: Net, clip: NodeProto) -> bool:
+    low, high = ops.telling_range(net, clip, 16)
+    return low <= 0 <= high
+
+
+def _fresh_grid(net: Net, scheme: Scheme, measured: Measured, name: str, bits: int) -> Grid:
+    # What only a Concat reads goes on that one's grid at once, so it is rounded once and not twice.
+    # What only a Relu or a reshape reads does too, if the user gave that grid.
+    while not scheme.is_pinned(name) and (reader := net.only_reader(name)):
+        result = reader.output[0]
+        follows = reader.op_type == "Concat" or (
+            _inherits(net, reader)
+            and (reader.op_type in ops.RESHAPES or ops.clip_bounds(net, reader))
+            and (scheme.is_pinned(result) or name not in measured.ranges)
+        )
+        if not follows or scheme.of(reader).activations != bits:
+            break
+        name = result
+    if name in scheme.grids:
+        return at_width(scheme.grids[name], bits)
+    if name in scheme.ranges:
+        return covering(*scheme.ranges[name], bits)
+    if name not in measured.ranges:
+        raise UserError(
+            f"tensor '{name}' has no encoding, and there are no calibration samples to measure it on.",
+            "List a stage with `uses: samples` in `needs`, or give the tensor a `range` in `overrides`.",
+        )
+    least, greatest = needed_range(net, measured, name, bits)
+    low, high = measured.ranges[name]
+    return covering(min(max(low, least), greatest), max(min(high, greatest), least), bits)
+
+
+def needed_range(net: Net, measured: Measured, name: str, bits: int) -> Range:
+    """The part of a tensor's range that its readers tell apart. Saturating the rest costs nothing."""
+    ends = [ops.EVERYTHING] if name in net.outputs or not net.readers[name] else []
+    for node in net.readers[name]:
+        if node.input[0] != name:
+            ends.append(ops.EVERYTHING)
+        elif node.op_type in ops.MOVES and len(node.output) == 1:
+            ends.append(needed_range(net, measured, node.output[0], bits))
+        elif name in measured.row_peaks:
+            # Logits this far below every row's maximum add up to less than one step of the output.
+            count = net.shape(name)[attribute(node, "axis", -1)]
+            ends.append((measured.row_peaks[name] - math.ceil(math.log(count * 2**bits)) - 2, math.inf))
+        else:
+            ends.append(ops.telling_range(net, node, bits))
+    return min(low for low, _ in ends), max(high for _, high in ends)
+
+
+def assign_constants(net: Net, scheme: Scheme, grids: Grids, node: NodeProto) -> None:
+    """Give grids to a node's constants. Those of its activations must be known."""
+    precision = scheme.of(node)
+    for index, name in enumerate(node.input):
+        if precision == FP16 or not net.is_float_constant(name):
+            continue
+        values, role = net.constants[name], ops.role(net, node, index)
+        if role is Role.SETTING:
+            continue
+        if not np.isfinite(values).all():
+            raise UserError(
+                f"constant '{name}' of {describe(node)} holds NaN or infinity, which no integer can stand for.",
+                f"Mend the model, or add `overrides: {{{node.name}: {{precision: fp16}}}}`.",
+            )
+        if role is Role.BIAS:
+            grid = bias_grid(net, scheme, grids, node, name)
+        elif name in scheme.grids:
+            grid = (
+                at_width(scheme.grids[name], precision.activations)
+                if role is Role.OPERAND
+                else scheme.grids[name]
+            )
+        elif role is Role.OPERAND:
+            grid = for_operand(values, precision.activations)
+        elif role is Role.GAIN or (not scheme.per_channel and precision.weights == 8):
+            grid = asymmetric(values, precision.weights)
+        else:
+            axis = ops.weight_axis(net, node) if scheme.per_channel else None
+            grid = symmetric(values, precision.weights, axis, _least_weight_scale(net, grids, node, axis))
+        grids.tensors[name] = grid
+
+
+def _least_weight_scale(net: Net, grids: Grids, node: NodeProto, axis: int | None) -> np.ndarray | float:
+    """The bias is added in units of input scale * weight scale, and has to fit 32 bits in those."""
+    bias, source = net.constants.get(operand(node, 2)), grids.read(node, node.input[0])
+    if node.op_type not in ops.LINEAR or bias is None or source is None:
+        return 0.0
+    least = np.abs(bias, dtype=np.float64) / (source.scales[0] * BIAS_LIMIT)
+    per_channel = axis is not None and bias.shape == (net.shape(node.input[1])[axis],)
+    return least if per_channel else float(least.max())
+
+
+def bias_grid(net: Net, scheme: Scheme, grids: Grids, node: NodeProto, name: str) -> Grid:
+    values = net.constants[name]
+    source, weights = grids.read(node, node.input[0]), grids.read(node, node.input[1])
+    if scheme.per_channel and source and weights:
+        scales = np.float32(source.scales[0]) * np.array(weights.scales, np.float32)
+        is_aligned = weights.axis is None or values.shape[-1:] == scales.shape
+        if is_aligned and np.all(np.abs(values) < scales.astype(np.float64) * (2**31 - 1)):
+            return Grid.of("int32", scales, 0, None if weights.axis is None else values.ndim - 1)
+    return Grid.of("int32", (float(np.abs(values).max(initial=0)) or 1e-4) / 2**31)  # as Qualcomm's converter
