@@ -13,6 +13,7 @@ COMMANDS = {
     "graph": "draw the pipeline's stages",
     "cache": "show, verify or prune the store",
     "jobs": "list a matrix's jobs as JSON, for CI",
+    "pin": "print the pinned form of an input URL",
     "socs": "list the known SoCs",
     "inspect": "describe a context binary or a model_net.json",
     "run": "try a context binary on the emulator",

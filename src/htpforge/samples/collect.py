@@ -1,0 +1,86 @@
+"""Splitting samples into a calibration set and a held-out one, and writing both."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from htpforge.errors import UserError
+from htpforge.samples.inputs import ModelInput
+from htpforge.samples.reader import Reader, Sample
+from htpforge.samples.store import Feed, SampleSet, evenly_spaced, write_samples
+from htpforge.sources.archives import unpacked
+
+
+def collect(
+    folder: Path,
+    reader: Reader,
+    data: Path | None,
+    holdout: Path | None = None,
+    *,
+    limit: int | None = None,
+    holdout_fraction: float = 0.25,
+    random: int | None = None,
+    progress: Callable[[str, int, int], None] = lambda *_: None,
+) -> SampleSet:
+    """Read `data`, or make `random` samples, and write the samples folder."""
+    if (data is None) == (random is None):
+        raise UserError(
+            "It has both a `data` input and `random`." if data else "It has no samples to read.",
+            "Add `inputs: {data: FOLDER}`. To try a build without real data, use `with: {random: 16}` instead.",
+        )
+    with ExitStack() as stack:
+
+        def find(path: Path) -> list[Sample]:
+            samples = reader.find(stack.enter_context(unpacked(path)), shown_as=path)
+            return [samples[index] for index in evenly_spaced(len(samples), limit)]
+
+        found = find(data) if data else _random_samples(reader.inputs, random or 0)
+        if holdout:
+            calibration, held_out = found, find(holdout)
+        elif len(found) == 1 and holdout_fraction:
+            raise UserError(
+                f"{data or 'random'}: one sample cannot both calibrate the model and test it.",
+                "Add more samples, or a `holdout` input.",
+            )
+        else:
+            calibration, held_out = split(found, holdout_fraction)
+
+        def load(samples: Sequence[Sample], before: int) -> Iterator[tuple[str, Feed]]:
+            for done, sample in enumerate(samples, before + 1):
+                yield sample.name, sample.load()
+                progress("reading samples", done, len(calibration) + len(held_out))
+
+        calibration[0].load()  # The reader settles on its preprocessing at the first file.
+        return write_samples(
+            folder,
+            [wanted.name for wanted in reader.inputs],
+            load(calibration, 0),
+            load(held_out, len(calibration)),
+            preprocess=reader.record,
+            random=data is None,
+        )
+
+
+def split(samples: Sequence[Sample], fraction: float) -> tuple[list[Sample], list[Sample]]:
+    """Hold out samples at even steps (every fourth, for 0.25): at least one, and never the first."""
+    step = Fraction(fraction).limit_denominator(10_000)
+    held = {i for i in range(1, len(samples)) if math.floor((i + 1) * step) > math.floor(i * step)}
+    if fraction and not held:
+        held = {len(samples) - 1}
+    return [s for i, s in enumerate(samples) if i not in held], [samples[i] for i in sorted(held)]
+
+
+def _random_samples(inputs: Sequence[ModelInput], count: int) -> list[Sample]:
+    """Floats are uniform in [-1, 1). Integers are 0 or 1, which suits masks and any table's indices."""
+
+    def make(seed: int) -> Feed:
+        generator = np.random.default_rng(seed)
+        drawn = ((wanted, generator.uniform(-1, 1, wanted.shape)) for wanted in inputs)
+        return {w.name: np.asarray(x if w.dtype.kind == "f" else x > 0, w.dtype) for w, x in drawn}
+
+    return [Sample(f"random {seed}", partial(make, seed)) for seed in range(count)]

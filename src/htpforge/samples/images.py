@@ -1,0 +1,154 @@
+"""From an image file to a model's input."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from htpforge.errors import UserError
+from htpforge.samples.inputs import ModelInput
+
+ENDINGS = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """Every step, with no default left implied: value = (pixel * scale - mean) / std."""
+
+    resize: str
+    height: int
+    width: int
+    crop_fraction: float
+    antialias: bool
+    color: str
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    pad_value: float
+    layout: str
+
+    def record(self) -> dict[str, Any]:
+        """What an app must do to give the model the same input."""
+        steps = asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
+        if self.resize not in ("pad", "fit"):
+            del steps["pad_value"]
+        if self.resize != "crop":
+            del steps["crop_fraction"]
+        fixed = {"interpolation": "bilinear", "exif_rotation": "applied", "alpha": "blended onto white"}
+        return steps | fixed | {"formula": "(pixel * scale - mean) / std, with pixels from 0 to 255"}
+
+
+def resolve(options: Mapping[str, Any], wanted: ModelInput) -> Preprocess:
+    """Complete the user's `preprocess` from the shape of the model's input."""
+    layout = options.get("layout") or _guess_layout(wanted)
+    if len(wanted.shape) not in (3, 4) or layout is None:
+        raise _not_an_image(wanted)
+    channels, height, width = (wanted.shape[i] for i in ((-3, -2, -1) if layout == "NCHW" else (-1, -3, -2)))
+    color = options.get("color", "GRAY" if channels == 1 else "RGB").upper()
+    if channels != (1 if color == "GRAY" else 3):
+        raise UserError(
+            f"preprocess: {color} in layout {layout} does not fit: {wanted}.", "Change `color` or `layout`."
+        )
+
+    def per_channel(key: str, default: float) -> tuple[float, ...]:
+        values = np.atleast_1d(options.get(key, default))
+        if len(values) not in (1, channels):
+            raise UserError(
+                f"preprocess: {key} has {len(values)} values, but the input has {channels} channels.",
+                "Give one number, or one for each channel.",
+            )
+        return tuple(float(value) for value in np.broadcast_to(values, channels))
+
+    scale = float(options.get("scale", 1 / 255 if wanted.dtype.kind == "f" else 1))
+    mean = per_channel("mean", 0)
+    if "scale" not in options and max(mean) > 255 * scale:
+        raise UserError(
+            f"preprocess: mean {max(mean):g} is for pixels from 0 to 255, but they are scaled to 0..1 first.",
+            "Add `scale: 1`, or divide mean and std by 255.",
+        )
+    return Preprocess(
+        resize=options.get("resize", "stretch"),
+        height=height,
+        width=width,
+        crop_fraction=float(options.get("crop_fraction", 1)),
+        antialias=options.get("antialias", True),
+        color=color,
+        scale=scale,
+        mean=mean,
+        std=per_channel("std", 1),
+        pad_value=float(options.get("pad_value", 0)),
+        layout=layout,
+    )
+
+
+def _guess_layout(wanted: ModelInput) -> str | None:
+    if len(wanted.shape) < 3:
+        return None
+    first, last = wanted.shape[-3] in (1, 3), wanted.shape[-1] in (1, 3)
+    return "NCHW" if first and (wanted.channel_first or not last) else "NHWC" if last else None
+
+
+def _not_an_image(wanted: ModelInput) -> UserError:
+    return UserError(
+        f"The samples are images, but {wanted}, which is no grey or colour image.",
+        "Give .npy files, or a Python function as `preprocess`.",
+    )
+
+
+def load_image(path: Path, source: str, steps: Preprocess, dtype: np.dtype) -> np.ndarray:
+    """One image as the model takes it, without the batch axis."""
+    image = _decode(path, source).convert("L" if steps.color == "GRAY" else "RGB")
+    pixels = np.atleast_3d(np.asarray(_fit(image, steps, source), np.float64))
+    if steps.color == "BGR":
+        pixels = pixels[..., ::-1]
+    values = np.full((steps.height, steps.width, pixels.shape[2]), steps.pad_value)
+    values[: pixels.shape[0], : pixels.shape[1]] = (pixels * steps.scale - steps.mean) / steps.std
+    if dtype.kind != "f":
+        values = np.rint(values).astype(np.int64)
+    return values.transpose(2, 0, 1) if steps.layout == "NCHW" else values
+
+
+def _decode(path: Path, source: str) -> Image.Image:
+    """Upright, opaque and with 8 bits a channel."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as opened:
+            image = ImageOps.exif_transpose(opened)
+    except Exception as error:  # Pillow's decoders raise errors of many kinds for damaged files.
+        cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise UserError(f"{source}: this image cannot be read: {cause}.", "Replace or remove it.") from None
+    if image.mode == "F" or (image.mode == "I" and not 0 <= np.min(image) <= np.max(image) < 2**16):
+        raise UserError(
+            f"{source}: a 32-bit image has no fixed range.", "Save it with 8 or 16 bits, or as .npy."
+        )
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
+        return Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _fit(image: Image.Image, steps: Preprocess, source: str) -> Image.Image:
+    width, height = steps.width, steps.height
+    box = (0.0, 0.0, float(image.width), float(image.height))
+    if steps.resize == "none" and image.size != (width, height):
+        raise UserError(
+            f"{source}: it is {image.width}x{image.height}, but the model takes {width}x{height}.",
+            "Set preprocess.resize to stretch, pad, fit or crop.",
+        )
+    if steps.resize == "pad":  # As PaddleOCR treats a line of text: the full height, squeezed if too long.
+        width = min(width, -(-image.width * height // image.height))
+    elif steps.resize == "fit":
+        ratio = min(width / image.width, height / image.height)
+        width, height = max(1, round(image.width * ratio)), max(1, round(image.height * ratio))
+    elif steps.resize == "crop":
+        ratio = min(image.width / width, image.height / height) * steps.crop_fraction
+        left, top = max(0, (image.width - width * ratio) / 2), max(0, (image.height - height * ratio) / 2)
+        box = (left, top, image.width - left, image.height - top)
+    if steps.antialias:
+        return image.resize((width, height), Image.Resampling.BILINEAR, box)
+    return image.transform((width, height), Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)

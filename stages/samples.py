@@ -1,0 +1,37 @@
+"""Prepare the user's data for the model, and split it into calibration and held-out samples."""
+
+from htpforge import Context, Input, Output, stage
+from htpforge.samples.input_list import listed_files
+from htpforge.schemas import load
+
+
+@stage(
+    inputs={
+        "model": Input("static_onnx"),
+        "data": Input(optional=True, related=listed_files),
+        "holdout": Input(optional=True, related=listed_files),
+    },
+    outputs={"samples": Output("samples", "samples")},
+    options=load("stages/samples"),
+    packages=["numpy", "pillow"],
+)
+def samples(ctx: Context) -> None:
+    from htpforge.samples.collect import collect
+    from htpforge.samples.reader import Reader
+
+    options = ctx.options
+    reader = Reader.for_model(
+        ctx.inputs["model"], options.get("preprocess"), options["raw_layout"], options["raw_dtype"]
+    )
+    written = collect(
+        ctx.outputs["samples"],
+        reader,
+        ctx.inputs.get("data"),
+        ctx.inputs.get("holdout"),
+        limit=options.get("limit"),
+        holdout_fraction=options["holdout_fraction"],
+        random=options.get("random"),
+        progress=ctx.progress,
+    )
+    kind = "RANDOM samples" if written.random else "samples"
+    print(f"{len(written.calibration)} {kind} for calibration, {len(written.holdout)} held out.")
