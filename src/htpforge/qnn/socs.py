@@ -1,0 +1,59 @@
+"""The chips that htpforge compiles for, and what each can do. The table itself is socs.json."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from htpforge.errors import UserError, did_you_mean
+
+FIRST_ARCH_WITH_16_BIT_WEIGHTS = 73
+
+
+@dataclass(frozen=True)
+class Soc:
+    name: str
+    id: int
+    arch: int
+    vtcm_mb: int
+    fp16: bool
+    aliases: tuple[str, ...]
+
+    @property
+    def wide_weights(self) -> bool:
+        """Whether convolutions and matrix products take 16-bit weights."""
+        return self.arch >= FIRST_ARCH_WITH_16_BIT_WEIGHTS
+
+
+@cache
+def all_socs() -> tuple[Soc, ...]:
+    rows = json.loads(Path(__file__).with_name("socs.json").read_text(encoding="utf-8"))
+    return tuple(Soc(**{**row, "aliases": tuple(row["aliases"])}) for row in rows)
+
+
+def find_soc(name: str) -> Soc:
+    """By part number or marketing name, whatever the case and spacing."""
+    spellings = {spelling: soc for soc in all_socs() for spelling in (soc.name, *soc.aliases)}
+    for spelling, soc in spellings.items():
+        if _folded(spelling) == _folded(name):
+            return soc
+    hint = _hint_for_number(name) or did_you_mean(name, spellings)
+    raise UserError(f"Unknown SoC {name!r}. {hint}".strip(), "Run `htpforge socs` to list the known ones.")
+
+
+def soc_with_id(soc_id: int) -> Soc | None:
+    return next((soc for soc in all_socs() if soc.id == soc_id), None)
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"qualcomm|snapdragon|[\s_®™-]", "", name.lower()).replace("plus", "+")
+
+
+def _hint_for_number(name: str) -> str:
+    """Other tools take an architecture or a numeric id, which are easily confused."""
+    if arch := re.fullmatch(r"[vV](\d+)", name):
+        chips = ", ".join(soc.name for soc in all_socs() if soc.arch == int(arch[1]))
+        return f"That is an architecture; name one of its chips: {chips}." if chips else ""
+    soc = soc_with_id(int(name)) if name.isdecimal() else None
+    return f"Did you mean {soc.name}, whose id that is?" if soc else ""
