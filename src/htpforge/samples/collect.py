@@ -31,7 +31,7 @@ def collect(
     if (data is None) == (random is None):
         raise UserError(
             "It has both a `data` input and `random`." if data else "It has no samples to read.",
-            "Add `inputs: {data: FOLDER}`. To try a build without real data, use `with: {random: 16}` instead.",
+            "Add `inputs: {data: FOLDER}`. To try a build without real data, use `with: {random: 16}`.",
         )
     with ExitStack() as stack:
 

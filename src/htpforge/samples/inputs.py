@@ -74,7 +74,7 @@ def make_feed(source: str, arrays: object, inputs: Sequence[ModelInput]) -> Feed
     for name in names:
         if name not in arrays:
             raise UserError(
-                f"{source}: it has no array for input {name!r}, only: {', '.join(map(str, arrays)) or 'none'}.",
+                f"{source}: it has no array for input {name!r}, only {list(arrays)}.",
                 f"Name the arrays after the model's inputs. {did_you_mean(name, map(str, arrays))}".strip(),
             )
     return {w.name: _reshaped(source, _typed(source, np.asarray(arrays[w.name]), w), w) for w in inputs}

@@ -31,7 +31,7 @@ class Sample:
 
 @dataclass
 class Reader:
-    """`preprocess` is a map of steps, the path of an inference.yml, a function, or None for the model's own."""
+    """`preprocess` is a map of steps, an inference.yml's path, a function, or None for the model's own."""
 
     inputs: Sequence[ModelInput]
     preprocess: Mapping[str, Any] | Path | Callable[..., Any] | None = None
@@ -52,14 +52,15 @@ class Reader:
         return cls(model_inputs(model), preprocess, metadata, raw_layout, raw_dtype)
 
     def find(self, data: Path, shown_as: Path | None = None) -> list[Sample]:
-        """The samples in a folder, an input list or one file, in an order that depends only on their names."""
+        """The samples in a folder, an input list or one file, in the order of their names."""
         shown = shown_as or data
         if not data.exists():
             raise UserError(f"{shown}: there is no such file or folder.", "Check the path.")
         if not callable(self.preprocess) and (listing := input_list.find_input_list(data)):
             lines = input_list.read_lines(listing)
             found = [
-                Sample(f"{listing.name}:{x.number}", partial(self._read_line, listing, x)) for x in lines
+                Sample(f"{listing.name}:{x.number}", partial(self._read_line, listing, x, data))
+                for x in lines
             ]
         else:
             files = _visible_files(data) if data.is_dir() else {data.name: data}
@@ -111,7 +112,7 @@ class Reader:
             options = inference_yml.read_preprocess(self.metadata[inference_yml.METADATA_KEY])
         else:
             raise UserError(
-                "The samples are images, but the model came with no inference.yml to say how to prepare them.",
+                "The samples are images, but the model has no inference.yml to say how to prepare them.",
                 "State it under `with`, as the model was trained. For example:\n"
                 "  preprocess: {resize: stretch, color: RGB, mean: 0.5, std: 0.5}",
             )
@@ -132,13 +133,13 @@ class Reader:
             place = f" at line {lines[-1]}" if lines else ""
             raise UserError(
                 f"{source}: {name} failed{place} with {type(error).__name__}: {error}",
-                "Mend the function, or remove the file. It is called as function(path) or function(path, shapes).",
+                "Mend the function or remove the file. It is called as f(path) or f(path, shapes).",
             ) from None
 
     def _read_raw(self, path: Path, source: str, wanted: ModelInput) -> np.ndarray:
         return arrays.load_raw(path, source, wanted, layout=self.raw_layout, dtype=self.raw_dtype)
 
-    def _read_line(self, listing: Path, line: input_list.Line) -> Feed:
+    def _read_line(self, listing: Path, line: input_list.Line, data: Path) -> Feed:
         place = f"{listing}:{line.number}"
         by_name = {wanted.name: wanted for wanted in self.inputs}
         entries = line.entries
@@ -156,6 +157,11 @@ class Reader:
             if path is None:
                 raise UserError(
                     f"{place}: there is no file {written}.", "Give its path relative to the list."
+                )
+            if data.is_dir() and not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(data)):
+                raise UserError(
+                    f"{place}: {written} lies outside {data}, so a change to it would go unnoticed.",
+                    f"Give {listing} itself as the input.",
                 )
             found[name] = self._read_raw(path, f"{place}: {written}", by_name[name])
         return make_feed(place, found, self.inputs)

@@ -1,0 +1,123 @@
+"""accuracy.json: every graph of a binary against its float model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from htpforge.errors import UserError
+from htpforge.qnn.emulator import Emulator
+from htpforge.quant.diagnose import layer_errors
+from htpforge.samples.inputs import model_inputs
+from htpforge.samples.store import SampleSet, read_samples
+from htpforge.verify.compare import Metric, Progress, compare
+from htpforge.verify.gate import Thresholds, enforce
+from htpforge.verify.metrics import DB_LIMIT
+
+FORMAT_VERSION = 1
+_DIAGNOSED_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a graph is held to."""
+
+    model: Path
+    samples: Path
+    quantized: Path | None = None
+
+
+def verify(
+    open_emulator: Callable[[], Emulator],
+    info: Mapping[str, Any],
+    reference_for: Callable[[Mapping[str, str]], Reference],
+    limits: Thresholds,
+    *,
+    limit: int | None = None,
+    metric: Metric | None = None,
+    progress: Progress = lambda *_: None,
+) -> dict[str, Any]:
+    """Measure each graph in `info` (context.json), and raise at the first that fails the gate."""
+    graphs = []
+    for graph in info["graphs"]:
+        reference = reference_for(graph["axes"])
+        model = onnx.load(reference.model)
+        _check_interface(graph, model)
+        samples = read_samples(reference.samples)
+        if not (used := samples.holdout.spread(limit)):
+            raise UserError(
+                "No sample is held out, so the binary cannot be tested.",
+                "On the samples stage, raise `holdout_fraction` or add a `holdout` input.",
+            )
+        bgr = (samples.preprocess or {}).get("color") == "BGR"
+        entry = {
+            "name": graph["name"],
+            "axes": graph["axes"],
+            "samples": {
+                "used": len(used),
+                "held_out": len(samples.holdout),
+                "limited": len(used) < len(samples.holdout),
+                "random": samples.random,
+            },
+            "preprocess": samples.preprocess,
+            **compare(
+                open_emulator, graph["name"], reference.model, used, metric=metric, bgr=bgr, progress=progress
+            ),
+            "layers": _layers(model, reference.quantized, samples),
+        }
+        print(*_summary(entry), sep="\n")
+        enforce(entry, limits)
+        graphs.append(entry)
+    return {
+        "version": FORMAT_VERSION,
+        "soc": info["soc"],
+        "ran_on": "emulator",
+        "passed": True,
+        "thresholds": asdict(limits),
+        "sqnr_db": min(
+            (o["sqnr_db"] for g in graphs for o in g["outputs"] if not o["discrete"]), default=None
+        ),
+        "random_samples": any(graph["samples"]["random"] for graph in graphs),
+        "graphs": graphs,
+    }
+
+
+def _check_interface(graph: Mapping[str, Any], model: onnx.ModelProto) -> None:
+    wanted = {found.name: list(found.shape) for found in model_inputs(model)}
+    taken = {tensor["source"]["name"]: list(tensor["source"]["shape"]) for tensor in graph["inputs"]}
+    given = {tensor["source"]["name"] for tensor in graph["outputs"]}
+    missing = [output.name for output in model.graph.output if output.name not in given]
+    if missing or not taken.items() <= wanted.items():
+        cause = f"lacks the outputs {missing}" if missing else f"takes {taken}, not {wanted}"
+        raise UserError(
+            f"Graph {graph['name']} was not built from this float model: it {cause}.",
+            "List only the compile stage in `needs`; the model and samples are then found upstream of it.",
+        )
+
+
+def _layers(model: onnx.ModelProto, quantized: Path | None, samples: SampleSet) -> list[dict[str, Any]]:
+    """From calibration samples, since these figures steer the user's next choice."""
+    if quantized is None or not samples.calibration:
+        return []
+
+    def plain(value: Any) -> Any:
+        return value if isinstance(value, str) else round(max(-DB_LIMIT, min(DB_LIMIT, float(value))), 1)
+
+    found = layer_errors(model, onnx.load(quantized), samples.calibration.spread(_DIAGNOSED_SAMPLES))
+    return [{key: plain(value) for key, value in asdict(layer).items()} for layer in found]
+
+
+def _summary(graph: Mapping[str, Any]) -> Sequence[str]:
+    samples = graph["samples"]
+    count = f"{samples['used']} of {samples['held_out']}" if samples["limited"] else samples["used"]
+    lines = [
+        f"{graph['name']}: {count} {'RANDOM' if samples['random'] else 'held-out'} samples on the emulator"
+    ]
+    for output in graph["outputs"]:
+        top1 = "" if output["top1_agreement"] is None else f", top-1 {output['top1_agreement']:.1%}"
+        lines.append(f"  {output['name']}: {output['sqnr_db']:.1f} dB, cosine {output['cosine']:.5f}{top1}")
+    if graph["metric"]:
+        lines.append(f"  {graph['metric']['name']}: {graph['metric']['value']:.4g}")
+    return lines

@@ -1,0 +1,143 @@
+"""Running one graph of a binary beside its float model, and saying how far apart they are."""
+
+import math
+import os
+import queue
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from htpforge.errors import UserError
+from htpforge.qnn.emulator import Emulator
+from htpforge.runtime import cpu_session
+from htpforge.samples.store import Feed, Split
+from htpforge.verify import previews
+from htpforge.verify.metrics import Score, score
+
+Metric = Callable[[Feed, Feed], float]
+Progress = Callable[[str, int, int], None]
+_MAX_EMULATORS = 8  # Each holds its own copy of the binary.
+_SHOWN_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class _Result:
+    index: int
+    expected: Feed
+    actual: Feed
+    scores: Mapping[str, Score]
+
+    @property
+    def sqnr_db(self) -> float:
+        return min(found.sqnr_db for found in self.scores.values())
+
+
+def compare(
+    open_emulator: Callable[[], Emulator],
+    graph: str,
+    model: Path,
+    samples: Split,
+    *,
+    metric: Metric | None = None,
+    bgr: bool = False,
+    progress: Progress = lambda *_: None,
+) -> dict[str, Any]:
+    """The `outputs`, `metric` and `worst_samples` of a graph's entry in accuracy.json."""
+    scores: list[Mapping[str, Score]] = []
+    measured: list[float] = []
+    worst: list[_Result] = []
+    for result in _run(open_emulator, graph, model, samples):
+        scores.append(result.scores)
+        if metric:
+            measured.append(_measure(metric, result, samples.sources[result.index]))
+        worst = sorted([*worst, result], key=lambda kept: kept.sqnr_db)[:_SHOWN_SAMPLES]
+        progress("emulating", len(scores), len(samples))
+    return {
+        "outputs": [
+            _describe_output(name, values.dtype, [each[name] for each in scores], samples)
+            for name, values in worst[0].expected.items()
+        ],
+        "metric": {"name": metric.__name__, "value": round(float(np.mean(measured)), 6)} if metric else None,
+        "worst_samples": [_describe_sample(result, samples, bgr) for result in worst],
+    }
+
+
+def _run(open_emulator: Callable[[], Emulator], graph: str, model: Path, samples: Split) -> Iterator[_Result]:
+    """Results in the samples' order, from one emulator for each core."""
+    session = cpu_session(model)
+    names = [output.name for output in session.get_outputs()]
+    workers = min(len(os.sched_getaffinity(0)), len(samples), _MAX_EMULATORS)
+    idle: queue.SimpleQueue[Emulator] = queue.SimpleQueue()
+
+    def run(index: int) -> _Result:
+        feed, source = samples[index], samples.sources[index]
+        expected = dict(zip(names, _run_float(session, feed, source), strict=True))
+        emulator = idle.get()
+        try:
+            actual = emulator.run(feed, graph)
+        finally:
+            idle.put(emulator)
+        return _Result(index, expected, actual, {name: score(expected[name], actual[name]) for name in names})
+
+    with ExitStack() as stack:
+        for _ in range(workers):
+            idle.put(stack.enter_context(open_emulator()))
+        pool = ThreadPoolExecutor(workers)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        yield from pool.map(run, range(len(samples)))
+
+
+def _run_float(session: Any, feed: Feed, source: str) -> list[np.ndarray]:
+    try:
+        outputs = session.run(None, feed)
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        raise UserError(f"{source}: the float model fails on it: {error}", "Mend or remove it.") from None
+    if not all(np.isfinite(values).all() for values in outputs):
+        raise UserError(
+            f"{source}: the float model itself gives NaN or infinity for it.",
+            "Check the preprocessing, or remove the sample.",
+        )
+    return outputs
+
+
+def _measure(metric: Metric, result: _Result, source: str) -> float:
+    fix = "It is called as f(expected, actual), with two maps of output arrays, and returns a number."
+    try:
+        value = float(metric(result.expected, result.actual))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UserError(f"{source}: the metric {metric.__name__} failed with {cause}", fix) from None
+    if not math.isfinite(value):
+        raise UserError(f"{source}: the metric {metric.__name__} returned {value}.", fix)
+    return value
+
+
+def _describe_output(name: str, dtype: np.dtype, scores: list[Score], samples: Split) -> dict[str, Any]:
+    total = sum(scores, Score())
+    worst = min(range(len(scores)), key=lambda index: scores[index].sqnr_db)
+    agreement = total.top1_agreement
+    return {
+        "name": name,
+        "discrete": dtype.kind != "f",
+        "sqnr_db": round(total.sqnr_db, 2),
+        "cosine": round(total.cosine, 6),
+        "top1_agreement": None if agreement is None else round(agreement, 6),
+        "worst_sample": {"source": samples.sources[worst], "sqnr_db": round(scores[worst].sqnr_db, 2)},
+    }
+
+
+def _describe_sample(result: _Result, samples: Split, bgr: bool) -> dict[str, Any]:
+    pictures = (previews.picture(values, bgr=bgr) for values in samples[result.index].values())
+    return {
+        "source": samples.sources[result.index],
+        "sqnr_db": round(result.sqnr_db, 2),
+        "image": next(filter(None, pictures), None),
+        "outputs": [
+            previews.side_by_side(n, values, result.actual[n]) for n, values in result.expected.items()
+        ],
+    }

@@ -1,0 +1,58 @@
+"""Run a context binary on the emulator over the held-out samples, and hold it to the float model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from htpforge import Context, Input, OptionError, Output, Planned, UserError, stage
+from htpforge.schemas import load
+
+
+def check(options: dict[str, Any], upstream: Sequence[Planned]) -> None:
+    if "min_metric" in options and "metric" not in options:
+        raise OptionError(
+            "min_metric", "min_metric has no metric to apply to.", "Add `metric: file.py:name`."
+        )
+
+
+@stage(
+    inputs={
+        "context": Input("context"),
+        "model": Input("static_onnx", many=True),
+        "samples": Input("samples", many=True),
+        "quantized": Input("qdq_onnx", many=True, optional=True),
+    },
+    outputs={"accuracy": Output("accuracy.json", "accuracy")},
+    options=load("stages/verify"),
+    packages=["numpy", "onnx", "onnxruntime", "onnxruntime-qnn", "pillow"],
+    check=check,
+)
+def verify(ctx: Context) -> None:
+    from htpforge.qnn.emulator import Emulator
+    from htpforge.verify import accuracy
+    from htpforge.verify.gate import Thresholds
+
+    def find(name: str, axes: Mapping[str, str]) -> list[Path]:
+        """The inputs that went into the graph with these gathered values."""
+        given = ctx.artifacts.get(name, ())
+        return [each.path for each in given if all(axes.get(a, v) == v for a, v in each.axes.items())]
+
+    def reference_for(axes: Mapping[str, str]) -> accuracy.Reference:
+        models, samples, quantized = (find(name, axes) for name in ("model", "samples", "quantized"))
+        if not models or not samples:
+            raise UserError(f"No float model or samples match the graph for {dict(axes)}.", "Check `needs`.")
+        return accuracy.Reference(models[0], samples[0], next(iter(quantized), None))
+
+    options, binary = ctx.options, ctx.inputs["context"]
+    info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
+    result = accuracy.verify(
+        lambda: Emulator(binary, info),
+        info,
+        reference_for,
+        Thresholds(options["min_sqnr_db"], options.get("min_top1_agreement"), options.get("min_metric")),
+        limit=options.get("limit"),
+        metric=options.get("metric"),
+        progress=ctx.progress,
+    )
+    ctx.outputs["accuracy"].write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
