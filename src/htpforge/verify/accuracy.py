@@ -73,6 +73,7 @@ def verify(
     return {
         "version": FORMAT_VERSION,
         "soc": info["soc"],
+        "context_sha256": info["sha256"],
         "ran_on": "emulator",
         "passed": True,
         "thresholds": asdict(limits),
