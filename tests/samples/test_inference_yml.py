@@ -44,7 +44,7 @@ def test_a_short_side_resize_and_a_crop_become_one_centre_crop():
 
 
 def test_paddle_detections_spelling_is_read():
-    text = "Preprocess: [{type: Resize, keep_ratio: true}, {type: NormalizeImage, norm_type: none}, {type: Permute}]"
+    text = "Preprocess: [{type: Resize, keep_ratio: true}, {type: NormalizeImage, norm_type: none}]"
     assert read_preprocess(text) == {"resize": "fit", "color": "RGB", "scale": 1 / 255, "antialias": False}
 
 

@@ -121,7 +121,7 @@ def _decode(path: Path, source: str) -> Image.Image:
     except Exception as error:  # Pillow's decoders raise errors of many kinds for damaged files.
         cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UserError(f"{source}: this image cannot be read: {cause}.", "Replace or remove it.") from None
-    if image.mode == "F" or (image.mode == "I" and not 0 <= np.min(image) <= np.max(image) < 2**16):
+    if image.mode == "F" or (image.mode == "I" and (np.asarray(image) >> 16).any()):
         raise UserError(
             f"{source}: a 32-bit image has no fixed range.", "Save it with 8 or 16 bits, or as .npy."
         )
