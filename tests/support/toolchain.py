@@ -1,7 +1,16 @@
 """Small QNN graphs made by hand, with what they should compute."""
 
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
 import numpy as np
 
+from htpforge import Artifact, Context
+from htpforge.qnn.context import read_info
+from htpforge.qnn.files import write_graph
 from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Source, Tensor
 
 
@@ -40,3 +49,83 @@ def conv_graph(name="net", *, width=6, channels=(3, 4), dtype=DataType.UFIXED_PO
 def feed_for(graph):
     random = np.random.default_rng(1)
     return {t.source.name: random.uniform(-1, 1, t.source.shape).astype(np.float32) for t in graph.inputs}
+
+
+def write_files(graph, folder):
+    """The graph as qnn_codegen leaves it: the paths by output name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {"cpp": folder / "model.cpp", "weights": folder / "model.bin", "net": folder / "model_net.json"}
+    write_graph(graph, **files)
+    return files
+
+
+def run_compile_stage(folder, artifacts, **options):
+    """Run htp_compile without the engine. Gives context.json's content."""
+    from htpforge.stages.htp_compile import htp_compile
+
+    folder.mkdir(parents=True, exist_ok=True)
+    options = htp_compile.check({"soc": "SM8650", "optimization": 3, "backend": "native", **options}, [])
+    outputs = {"context": folder / "context.bin", "info": folder / "context.json"}
+    for artifact in artifacts:
+        suffix = f".{artifact.variant}" if artifact.variant else ""
+        outputs[f"wrapper{suffix}"] = folder / f"model_ctx{suffix}.onnx"
+    htp_compile.run(
+        Context({"model" if options["backend"] == "ort" else "graph": artifacts}, options, outputs)
+    )
+    return read_info(outputs["info"])
+
+
+def compile_files(folder, graph, **options):
+    return run_compile_stage(folder, [Artifact(write_files(graph, folder / "codegen"))], **options)
+
+
+_STOCK_ORT = """
+import pickle, sys
+import onnxruntime as ort, onnxruntime_qnn as qnn
+ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+options = ort.SessionOptions()
+devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
+options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path()})
+session = ort.InferenceSession(sys.argv[1], options, enable_fallback=False)
+names = [output.name for output in session.get_outputs()]
+results = [dict(zip(names, session.run(None, feed))) for feed in pickle.load(sys.stdin.buffer)]
+with open(sys.argv[2], "wb") as file:
+    pickle.dump(results, file)
+"""
+
+
+def run_in_stock_ort(wrapper, feeds):
+    """Each feed's outputs, from ONNX Runtime's QNN provider in a process that knows nothing of htpforge."""
+    with tempfile.TemporaryDirectory() as scratch:
+        results = Path(scratch, "results")
+        command = [sys.executable, "-c", _STOCK_ORT, str(wrapper), str(results)]
+        done = subprocess.run(command, input=pickle.dumps(list(feeds)), capture_output=True, check=False)
+        assert done.returncode == 0, done.stderr.decode()
+        return pickle.loads(results.read_bytes())
+
+
+def mixed_graph(names=("a", "b", "ids", "sum", "picked")):
+    """Three inputs and two outputs: 16-bit channel-last, 16-bit flat, and int64 indices."""
+    a, b, ids, total, picked = names
+    wide, grid = DataType.UFIXED_POINT_16, Encoding((4 / 65535,), (-32768,))
+
+    def port(name, role, shape, permutation, dtype=wide, outer="float32"):
+        source = Source(name, outer, tuple(shape[axis] for axis in permutation), permutation)
+        return Tensor(name, role, dtype, shape, grid if dtype is wide else None, source=source)
+
+    tensors = [
+        port(a, Role.INPUT, (1, 3, 3, 3), (0, 3, 1, 2)),
+        port(b, Role.INPUT, (3,), (0,)),
+        port(ids, Role.INPUT, (2,), (0,), DataType.INT_32, "int64"),
+        port(total, Role.OUTPUT, (1, 3, 3, 3), (0, 3, 1, 2)),
+        port(picked, Role.OUTPUT, (2,), (0,)),
+    ]
+    nodes = [
+        Node("pick", "Gather", [b, ids], [picked], {"axis": Scalar(DataType.INT_32, 0)}),
+        Node("add", "ElementWiseBinary", [a, b], [total], {"operation": Scalar(DataType.UINT_32, 0)}),
+    ]
+    random = np.random.default_rng(2)
+    x, y = (random.uniform(-1, 1, shape).astype(np.float32) for shape in ((1, 3, 3, 3), (3,)))
+    feed = {a: x, b: y, ids: np.array([2, 0])}
+    expected = {total: x + y[:, None, None], picked: y[[2, 0]]}
+    return Graph("mixed", {tensor.name: tensor for tensor in tensors}, nodes), feed, expected

@@ -28,14 +28,6 @@ def check_graph(graph: Graph) -> None:
             raise UserError(f"No node of graph {graph.name!r} gives its output {tensor.name!r}.")
 
 
-def check_vtcm(soc: Soc, vtcm_mb: int) -> None:
-    if not 1 <= vtcm_mb <= soc.vtcm_mb:
-        raise UserError(
-            f"{soc.name} has {soc.vtcm_mb} MB of VTCM, but vtcm_mb asks for {vtcm_mb}.",
-            f"Ask for 1 to {soc.vtcm_mb}, or drop vtcm_mb to use all that each chip has.",
-        )
-
-
 def check_fits(graph: Graph, soc: Soc) -> None:
     """Catches what the plan cannot see: an already quantized model may hold anything."""
     for node in graph.nodes:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from htpforge.errors import UserError
-from htpforge.qnn.checks import check_fits, check_graph, check_vtcm, describe_node
+from htpforge.qnn.checks import check_fits, check_graph, describe_node
 from htpforge.qnn.graph import Graph, Scalar, Tensor
 from htpforge.qnn.process import LibraryError, Worker
-from htpforge.qnn.socs import Soc, find_soc
+from htpforge.qnn.socs import Soc, check_vtcm, find_soc
 
 
 def compile_graphs(
@@ -89,7 +89,7 @@ def _plain_graph(graph: Graph) -> dict[str, Any]:
                 "type": node.type,
                 "inputs": node.inputs,
                 "outputs": node.outputs,
-                "params": {name: _plain(value) for name, value in node.params.items()},
+                "params": {name: _plain(value) for name, value in sorted(node.params.items())},
             }
             for node in graph.nodes
         ],

@@ -18,14 +18,14 @@ _CHANNEL_LAST = {(0, 2, 1): "NFC", (0, 3, 1, 2): "NHWC", (0, 4, 1, 2, 3): "NDHWC
 
 
 def describe_binary(worker: Worker, binary: bytes, label: str = "The file") -> Info:
-    """From the binary alone. It records no layouts, so each tensor stands for itself, as floats if quantized."""
+    """From the binary alone. It records no layouts, so each tensor stands for itself, as float32."""
     try:
         found = worker.call("describe", binary)
     except LibraryError as error:
         raise UserError(
             f"{label} is not a whole QNN context binary, or needs a newer QNN than {worker.release()}: "
             f"{error.reasons}",
-            "Give the .bin that htp_compile or qnn-context-binary-generator wrote; model.bin is only weights.",
+            "Give the .bin that htp_compile or qnn-context-binary-generator wrote; model.bin is weights.",
         ) from None
     soc = soc_with_id(found["soc_id"])
     first = found["graphs"][0] if found["graphs"] else {}

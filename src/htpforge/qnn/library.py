@@ -22,7 +22,7 @@ def find_libraries(sdk: str | Path | None = None) -> Path:
         raise UserError(
             f"The QNN compiler and emulator need Linux on x86-64; this host is {sys.platform} on "
             f"{platform.machine()}.",
-            "Build in a linux/amd64 container or WSL, or send the work to such a host with HTPFORGE_SCHEDULER.",
+            "Build in a linux/amd64 container or WSL, or set HTPFORGE_SCHEDULER to use such a host.",
         )
     if sdk is not None:
         root = Path(os.path.expanduser(sdk)).absolute()
@@ -32,7 +32,7 @@ def find_libraries(sdk: str | Path | None = None) -> Path:
         problem = f"holds no {' and '.join(REQUIRED)}" if root.is_dir() else "is not a folder"
         raise UserError(
             f"The SDK {sdk} {problem}.",
-            "Name the QAIRT SDK's root (the folder above lib/x86_64-linux-clang), or the libraries' own folder.",
+            "Name the QAIRT SDK's root (which has lib/x86_64-linux-clang), or the libraries' own folder.",
         )
     spec = importlib.util.find_spec("onnxruntime_qnn")
     if spec is None or spec.origin is None:
@@ -46,6 +46,14 @@ def find_libraries(sdk: str | Path | None = None) -> Path:
             f"Run `pip install --force-reinstall --no-deps {WHEEL}`.",
         )
     return folder
+
+
+def is_installed() -> bool:
+    try:
+        find_libraries()
+    except UserError:
+        return False
+    return True
 
 
 def library_tools(sdk: str | Path | None) -> dict[str, str | Path]:

@@ -39,23 +39,18 @@ class Worker:
         self.folder = library.find_libraries(sdk)
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # -S spares the start-up of site-packages; cwd and the environment are set so that no stray
-        # configuration file or locale reaches the compiler.
+        # -S spares the start-up of site-packages. The libraries look for settings in the working directory.
         root = str(Path(worker.__file__).parents[2])
         code = (
             f"import sys; sys.path.append({root!r}); from {worker.__name__} import serve; serve(sys.argv[1])"
         )
-        environment = {name: value for name, value in os.environ.items() if name != "LIBNATIVE_CONFIG"}
-        if sdk is not None:
-            search = [str(self.folder), os.environ.get("LD_LIBRARY_PATH", "")]
-            environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(self.folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             cwd="/",
-            env={**environment, "LC_ALL": "C"},
+            env=library_environment(self.folder),
         )
 
     @property
@@ -115,6 +110,13 @@ class Worker:
             + (f" Its last words:\n{last}" if last else ""),
             fix,
         )
+
+
+def library_environment(folder: Path) -> dict[str, str]:
+    """The libraries find their own companions first, and no stray setting or locale reaches them."""
+    inherited = {name: value for name, value in os.environ.items() if name != "LIBNATIVE_CONFIG"}
+    search = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    return {**inherited, "LD_LIBRARY_PATH": search, "LC_ALL": "C", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 def describe_exit(code: int) -> str:

@@ -46,6 +46,14 @@ def soc_with_id(soc_id: int) -> Soc | None:
     return next((soc for soc in all_socs() if soc.id == soc_id), None)
 
 
+def check_vtcm(soc: Soc, vtcm_mb: int) -> None:
+    if not 1 <= vtcm_mb <= soc.vtcm_mb:
+        raise UserError(
+            f"{soc.name} has {soc.vtcm_mb} MB of VTCM, but vtcm_mb asks for {vtcm_mb}.",
+            f"Ask for 1 to {soc.vtcm_mb}, or drop vtcm_mb to use all that each chip has.",
+        )
+
+
 def _folded(name: str) -> str:
     return re.sub(r"qualcomm|snapdragon|[\s_®™-]", "", name.lower()).replace("plus", "+")
 

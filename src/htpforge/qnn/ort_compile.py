@@ -1,0 +1,47 @@
+"""The child process of `ort_backend`: it compiles each NAME.onnx in its folder into NAME_ctx.onnx."""
+
+import sys
+from pathlib import Path
+
+
+def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str, *names: str) -> None:
+    import onnxruntime
+    import onnxruntime_qnn
+
+    onnxruntime.register_execution_provider_library(
+        onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path()
+    )
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
+    provider = {
+        "backend_path": str(Path(libraries, "libQnnHtp.so")),
+        "soc_model": soc_id,
+        "vtcm_mb": vtcm_mb,
+        "htp_graph_finalization_optimization_mode": optimization,
+        "offload_graph_io_quantization": "1",
+    }
+    sessions = []
+    for name in names:
+        entries = {
+            "ep.context_enable": "1",
+            "ep.context_embed_mode": "0",
+            "ep.context_file_path": f"./{name}_ctx.onnx",
+            "ep.context_node_name_prefix": name,
+        }
+        if len(names) > 1:
+            entries["ep.share_ep_contexts"] = "1"
+            entries["ep.stop_share_ep_contexts"] = str(int(name == names[-1]))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        options.add_provider_for_devices(devices, provider)
+        # From bytes: given a path, the provider puts a hash of it in the graph's name.
+        model = Path(f"{name}.onnx").read_bytes()
+        sessions.append(onnxruntime.InferenceSession(model, options, enable_fallback=False))
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except Exception as error:  # The provider's errors have no common base. The parent shows the message.
+        sys.exit(str(error))

@@ -1,0 +1,40 @@
+"""Compile QNN graphs into one HTP context binary for a SoC, describe it, and wrap it for ONNX Runtime."""
+
+from htpforge import Context, Input, Output, stage
+from htpforge.qnn.library import WHEEL, library_tools
+from htpforge.qnn.target import check_target, weights_beside
+from htpforge.schemas import load
+
+
+@stage(
+    inputs={
+        "graph": Input(
+            "qnn_graph",
+            many=True,
+            when=lambda options: options["backend"] == "native",
+            related=lambda net: [weights_beside(net)],
+        ),
+        "model": Input("qdq_onnx", many=True, when=lambda options: options["backend"] == "ort"),
+    },
+    outputs={
+        "context": Output("context.bin", "context"),
+        "info": Output("context.json", "context"),
+        "wrapper": Output("model_ctx.onnx", "context", each=True),
+    },
+    options=load("stages/htp_compile"),
+    packages=["onnx", "onnxruntime", WHEEL],
+    tools=lambda options: library_tools(options.get("sdk")),
+    check=check_target,
+)
+def htp_compile(ctx: Context) -> None:
+    from htpforge.qnn.binary import build_binary
+    from htpforge.qnn.context import write_info
+    from htpforge.qnn.wrapper import wrap
+
+    artifacts = ctx.artifacts["model" if ctx.options["backend"] == "ort" else "graph"]
+    binary, info = build_binary(artifacts, ctx.options)
+    ctx.outputs["context"].write_bytes(binary)
+    write_info(info, ctx.outputs["info"])
+    for artifact, graph in zip(artifacts, info["graphs"], strict=True):
+        wrapper = ctx.outputs.get(f"wrapper.{artifact.variant}") or ctx.outputs["wrapper"]
+        wrapper.write_bytes(wrap(info, graph, "context.bin").SerializeToString())
