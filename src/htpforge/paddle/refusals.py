@@ -1,0 +1,72 @@
+"""Explain, all at once, the ops that cannot be converted, and where to cut the graph before them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from htpforge.errors import UserError
+from htpforge.paddle.builder import Value
+from htpforge.paddle.program import Op, Program
+from htpforge.paddle.registry import NeedsShapes, Unsupported
+
+CONTROL_FLOW = (
+    *("if", "while", "conditional_block", "select_input", "select_output", "pylayer", "create_array"),
+    *("array_length", "array_read", "array_write", "array_to_tensor", "slice_array", "slice_array_dense"),
+    *("lod_array_length", "read_from_array", "write_to_array", "tensor_array_to_tensor"),
+)
+DATA_DEPENDENT = (
+    *("multiclass_nms", "multiclass_nms2", "multiclass_nms3", "matrix_nms", "nms", "nonzero", "where_index"),
+    *("masked_select", "unique", "unique_consecutive", "generate_proposals", "generate_proposals_v2"),
+    *("distribute_fpn_proposals", "collect_fpn_proposals"),
+)
+_LAYERS_SHOWN = 5
+
+
+def why_unknown(op: Op) -> Unsupported:
+    name = op.written_as.removesuffix("_")
+    if name in CONTROL_FLOW:
+        return Unsupported("control flow cannot run on HTP")
+    if name in DATA_DEPENDENT:
+        return Unsupported("the size of its output depends on the data, so it cannot run on HTP")
+    return Unsupported("this op is unknown to htpforge")
+
+
+def refusal(
+    graph: Path, program: Program, refused: Sequence[tuple[Op, Unsupported]], cut: Sequence[str]
+) -> UserError:
+    layers = defaultdict(list)
+    for op, reason in refused:
+        layers[op.written_as, str(reason)].append(op.layer)
+    lines = [f"{graph} has {len(refused)} unsupported op{'s' * (len(refused) > 1)}:"]
+    for (kind, why), names in layers.items():
+        more = f" and {len(names) - _LAYERS_SHOWN} more" if len(names) > _LAYERS_SHOWN else ""
+        lines.append(f"  {kind}: {why} (at {', '.join(names[:_LAYERS_SHOWN])}{more})")
+
+    fixes = []
+    dynamic = {name: found.shape for name, found in program.inputs.items() if -1 in found.shape}
+    if dynamic and any(isinstance(reason, NeedsShapes) for _, reason in refused):
+        shapes = ", ".join(f"{name}: {list(shape)}".replace("-1", "?") for name, shape in dynamic.items())
+        fixes.append(f"Fix the input shapes, with a size for each ?:\n  with:\n    shapes: {{{shapes}}}")
+    if cut:
+        fixes.append(
+            "To build what comes before, and do the rest in your app, cut the graph:\n"
+            f"  with:\n    outputs: {json.dumps(list(cut), ensure_ascii=False)}"
+        )
+    return UserError("\n".join(lines), "\n".join(fixes) or "Export the model without these ops.")
+
+
+def cut_before(
+    program: Program, ops: Sequence[Op], outputs: Mapping[str, str], converted: Mapping[str, Value]
+) -> list[str]:
+    """The converted tensors that the rest of the graph needs, less what an app knows without the model."""
+    computed = set(program.inputs)
+    frontier = []
+    for op in ops:
+        if not any(name in converted for name in op.writes):
+            frontier += op.reads
+        elif op.type not in ("shape", "shape64", "numel", "full_like") and computed.intersection(op.reads):
+            computed.update(op.writes)
+    useful = (computed - set(program.inputs)).intersection(converted)
+    whole = {tensor: name for name, tensor in outputs.items()}
+    return [whole.get(tensor, tensor) for tensor in dict.fromkeys([*frontier, *whole]) if tensor in useful]
