@@ -1,0 +1,150 @@
+"""Running a model and its simplified form on the same made-up inputs, to see that they agree."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from htpforge.errors import UserError
+from htpforge.graph.feeds import TRIALS, Feed, make_feed
+from htpforge.runtime import cpu_session
+
+# Rounding alone gives about 1e-6, and a wrong rewrite 1e-2 or more.
+_TOLERANCE = 1e-3
+_NUDGE = 1e-5
+_SENSITIVITY_MARGIN = 10
+_CHECKPOINTS = 8
+_WEIGHTED = {"Add", "BatchNormalization", "Conv", "ConvTranspose", "Gather", "Gemm", "MatMul", "Mul"}
+
+
+class SourceDoesNotRun(Exception):
+    """ONNX Runtime cannot load the source, or gets no number from it on any input that was tried."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    tensor: str
+    error: float  # relative to the tensor's size; for integers, the share that differs
+
+
+def compare(
+    source: onnx.ModelProto, result: onnx.ModelProto, flags: Collection[str] = ()
+) -> Difference | None:
+    """The first tensor on which the two disagree, or None. `source` is used up.
+
+    Tensors inside the graph are compared too, as a saturated output would hide much. A model may amplify
+    rounding errors, so it is allowed what it makes of a nudge to its own weights and inputs. It may also flip a
+    decision on one input, so only a difference on every input counts. `flags` are inputs that hold 0 and 1.
+    """
+    names = _checkpoints(source, result)
+    first: Difference | None = None
+    failure = "its outputs are not finite"
+    for trial in range(TRIALS):
+        feed = make_feed(result, flags, trial)
+        try:
+            expected = _run(source, names, feed)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            failure = _reason(error)
+            continue
+        if not all(np.isfinite(expected[value.name]).any() for value in result.graph.output):
+            continue
+        errors = _errors(expected, _run_result(result, names, feed))
+        allowed = dict.fromkeys(names, _TOLERANCE)
+        if max(errors.values()) > _TOLERANCE:
+            noise = _errors(expected, _run_nudged(source, names, feed))
+            allowed = {name: _TOLERANCE + _SENSITIVITY_MARGIN * noise[name] for name in names}
+        wrong = [Difference(name, errors[name]) for name in names if errors[name] > allowed[name]]
+        if not wrong:
+            return None
+        first = first or wrong[0]
+    if first is None:
+        raise SourceDoesNotRun(failure)
+    return first
+
+
+def _checkpoints(source: onnx.ModelProto, result: onnx.ModelProto) -> list[str]:
+    """A few float tensors that both have, spread over the graph, and then the outputs."""
+    outputs = [value.name for value in result.graph.output]
+    floats = {
+        v.name for v in result.graph.value_info if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    }
+    known = floats & {name for node in source.graph.node for name in node.output}
+    shared = [name for node in result.graph.node for name in node.output if name in known]
+    step = max(1, -(-len(shared) // _CHECKPOINTS))
+    return [*shared[::-step][::-1], *outputs]
+
+
+def _run(model: onnx.ModelProto, names: list[str], feed: Feed) -> dict[str, np.ndarray]:
+    outputs = model.graph.output
+    count, present = len(outputs), {value.name for value in outputs}
+    outputs.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
+    try:
+        session = cpu_session(model.SerializeToString())
+    finally:
+        del outputs[count:]
+    # The source may have inputs that it reads only the shape of.
+    unused = [value for value in model.graph.input if value.name not in feed]
+    return dict(zip(names, session.run(names, {**feed, **{v.name: _zeros(v) for v in unused}}), strict=True))
+
+
+def _zeros(value: onnx.ValueInfoProto) -> np.ndarray:
+    kind = value.type.tensor_type
+    return np.zeros(
+        [dim.dim_value for dim in kind.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    )
+
+
+def _run_result(result: onnx.ModelProto, names: list[str], feed: Feed) -> dict[str, np.ndarray]:
+    try:
+        return _run(result, names, feed)
+    except Exception as error:
+        raise UserError(
+            f"ONNX Runtime cannot run the simplified model: {_reason(error)}",
+            "Cut the graph before that node with `outputs`, or export the model with float32 tensors.",
+        ) from None
+
+
+def _run_nudged(source: onnx.ModelProto, names: list[str], feed: Feed) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+
+    def nudged(x: np.ndarray) -> np.ndarray:
+        factor = 1 + _NUDGE * rng.standard_normal(x.shape, np.float32)
+        return np.asarray(np.where((x == np.round(x)), x, x * factor), x.dtype) if x.dtype.kind == "f" else x
+
+    copy = onnx.ModelProto()
+    copy.CopyFrom(source)
+    nodes = copy.graph.node
+    weights = {name for node in nodes if node.op_type in _WEIGHTED for name in node.input}
+    scales = {node.input[1] for node in nodes if node.op_type == "DequantizeLinear"}
+    tensors = {tensor.name: tensor for tensor in copy.graph.initializer}
+    tensors |= {
+        n.output[0]: a.t for n in nodes if n.op_type == "Constant" for a in n.attribute if a.name == "value"
+    }
+    for name, tensor in tensors.items():
+        # Small constants may be part of a computation of shapes.
+        if name in scales or (name in weights and np.prod(tensor.dims) > 4):
+            tensor.CopyFrom(
+                onnx.numpy_helper.from_array(nudged(onnx.numpy_helper.to_array(tensor)), tensor.name)
+            )
+    return _run(copy, names, {name: nudged(x) for name, x in feed.items()})
+
+
+def _errors(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]) -> dict[str, float]:
+    return {name: _error(x.ravel(), actual[name].ravel()) for name, x in expected.items()}
+
+
+def _error(expected: np.ndarray, actual: np.ndarray) -> float:
+    if expected.size != actual.size:
+        return np.inf
+    if expected.dtype.kind != "f":
+        return float(np.mean(expected != actual)) if expected.size else 0.0
+    finite = np.isfinite(expected)
+    wanted = expected[finite].astype(np.float64)
+    size = np.sqrt(np.square(wanted).sum() + 1e-6 * max(wanted.size, 1))
+    error = np.sqrt(np.square(wanted - actual[finite]).sum()) / size
+    return float(error) if np.isfinite(error) else np.inf
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().split("\n")[0].rpartition(" : ")[2][:300]

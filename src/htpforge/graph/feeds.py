@@ -1,0 +1,59 @@
+"""Made-up inputs that a model can take: token ids inside their table, masks with something to attend to."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx
+
+Feed = dict[str, np.ndarray]
+TRIALS = 3
+_KEEPS_VALUES = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Split", "Transpose"}
+
+
+def make_feed(model: onnx.ModelProto, flags: Collection[str], trial: int) -> Feed:
+    """Inputs for a static model. Later trials are tamer, for models that take only some values."""
+    rng = np.random.default_rng(trial)
+    graph = model.graph
+    shapes = {
+        v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in [*graph.input, *graph.value_info]
+    }
+    shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    length = min((shapes[v.name][-1] for v in graph.input if len(shapes[v.name]) > 1), default=1)
+    feed = {}
+    for value in graph.input:
+        dims = shapes[value.name]
+        kind = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        data: np.ndarray
+        if value.name in flags or kind == np.bool_:
+            data = _mask(dims, trial)
+        elif rows := _table_rows(graph, value.name, shapes):
+            data = rng.integers(0, rows, dims)
+        elif kind.kind == "f":
+            data = rng.standard_normal(dims) if trial == 0 else rng.uniform(0.1, 1, dims)
+        elif kind.itemsize == 1 and trial == 0:  # an image, or a tensor that is already quantized
+            data = rng.integers(0, 256, dims)
+        elif len(dims) < 2 and trial == 0:  # most likely the length of another input
+            data = np.full(dims, length - length // 4)
+        else:
+            data = _mask(dims, trial)
+        feed[value.name] = np.asarray(data).astype(kind)
+    return feed
+
+
+def _mask(dims: list[int], trial: int) -> np.ndarray:
+    """Ones, then a quarter of padding; the other way round; all ones."""
+    width = dims[-1] if dims else 1
+    row = np.arange(width) < width - width // 4
+    return np.broadcast_to([row, ~row, row | True][trial], dims or [1]).reshape(dims)
+
+
+def _table_rows(graph: onnx.GraphProto, name: str, shapes: dict[str, list[int]]) -> int:
+    """The rows of the smallest table that this input is an index into, or 0."""
+    aliases, rows = {name}, []
+    for node in graph.node:
+        if node.op_type in _KEEPS_VALUES and node.input[0] in aliases:
+            aliases.update(node.output)
+        elif node.op_type in ("Gather", "GatherElements") and node.input[1] in aliases:
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+            rows.append(shapes[node.input[0]][axis])
+    return min(rows, default=0)

@@ -1,0 +1,1 @@
+"""Exact rewrites, one a file. Each module gives rules; `htpforge.graph.rewrite` orders them."""

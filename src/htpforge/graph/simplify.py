@@ -1,0 +1,101 @@
+"""Any ONNX model to a static one: fixed shapes, opset 21, constants folded, and the exact rewrites for HTP."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from htpforge.errors import UserError
+from htpforge.graph import check, interface
+from htpforge.graph.editor import Editor
+from htpforge.graph.freeze import freeze
+from htpforge.graph.load import load
+from htpforge.graph.operator_form import is_quantized_operator
+from htpforge.graph.passes import quantized
+from htpforge.graph.prepare import prepare
+from htpforge.graph.rewrite import rewrite
+from htpforge.graph.values import IR_VERSION, OPSET, operands
+
+Source = Path | str | onnx.ModelProto
+
+
+def simplify(
+    source: Source, *, shapes: interface.Shapes | None = None, outputs: Sequence[str] | None = None
+) -> onnx.ModelProto:
+    """The static form of a model, checked against the model itself. `source` is left as it is.
+
+    shapes:  sizes for the inputs that have free dimensions.
+    outputs: tensors to end the graph at, in place of the model's own outputs.
+    """
+
+    def read() -> ir.Model:
+        if isinstance(source, onnx.ModelProto):
+            proto = onnx.ModelProto()
+            proto.CopyFrom(source)
+            return prepare(proto, "the model", shapes or {}, outputs or ())
+        return prepare(load(Path(source)), str(source), shapes or {}, outputs or ())
+
+    model = read()
+    # Integer kernels round, and on some processors saturate, in their own ways. So quantized operators are
+    # compared in the form that defines them.
+    original = None if any(map(is_quantized_operator, model.graph.all_nodes())) else ir.to_proto(model)
+    g = _frozen(model)
+    rewrite(g)
+    result, flags = _finish(g), g.flags
+    del model, g
+    gc.collect()  # the graph is full of cycles, and holds a copy of the weights
+
+    try:
+        if original is not None:
+            return _checked(original, result, flags)
+    except check.SourceDoesNotRun as reason:
+        print(f"ONNX Runtime cannot run the model as saved ({reason}). Checking it at opset {OPSET} instead.")
+    try:
+        return _checked(_finish(_frozen(read())), result, flags)
+    except check.SourceDoesNotRun as reason:
+        raise UserError(
+            f"the model does not run in ONNX Runtime, so nothing can be checked against it: {reason}",
+            "Check that `shapes` gives sizes that the model accepts, or cut the graph earlier with `outputs`.",
+        ) from None
+
+
+def _frozen(model: ir.Model) -> Editor:
+    g = Editor(model.graph)
+    model.graph.initializers.clear()  # constants are listed again at the end, once it is known which are left
+    interface.guard_outputs(g)
+    freeze(g, model.opset_imports[""])
+    while g.sweep(quantized.RULES):
+        pass
+    return g
+
+
+def _checked(original: onnx.ModelProto, result: onnx.ModelProto, flags: set[str]) -> onnx.ModelProto:
+    difference = check.compare(original, result, flags)
+    if difference is not None:
+        raise UserError(
+            f"the simplified model does not compute what its source does: tensor {difference.tensor} "
+            f"differs by {difference.error:.2%}.",
+            "This is a bug in htpforge: please report it with the model. Meanwhile, `outputs` can cut the "
+            "graph before that tensor.",
+        )
+    return result
+
+
+def _finish(g: Editor) -> onnx.ModelProto:
+    graph = g.graph
+    interface.unguard_outputs(graph)
+    interface.drop_unused_inputs(graph)
+    for node in graph:
+        for value in operands(node):
+            if value.const_value is not None and not value.is_initializer():
+                graph.register_initializer(value)
+    graph.name = "main"
+    graph.opset_imports.clear()
+    graph.opset_imports[""] = OPSET
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="htpforge")
+    # Exporters leave stack traces there, with their authors' paths.
+    common.ClearMetadataAndDocStringPass()(model)
+    return ir.to_proto(model)
