@@ -1,0 +1,116 @@
+"""How a tensor's elements are stored: a QNN type and, for fixed point, one scale and offset."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from htpforge.qnn.graph import DataType, Encoding
+
+
+class Unsupported(Exception):
+    """A node that cannot be lowered. The message says why, as the end of a sentence about the node."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """real = scale * (q + offset). Fixed-point activations are always unsigned, as HTP prefers."""
+
+    dtype: DataType
+    scale: float = 0.0
+    offset: int = 0
+
+    @classmethod
+    def fixed(cls, bits: int, scale: float, offset: int) -> "Format":
+        return cls(DataType[f"UFIXED_POINT_{bits}"], float(np.float32(scale)), int(offset))
+
+    @classmethod
+    def covering(cls, bits: int, low: float, high: float) -> "Format":
+        """The grid over a range that has zero on it. That of zeros alone is narrow: HTP rescales from it safely."""
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = (high - low or 1e-4) / (2**bits - 1)
+        return cls.fixed(bits, max(scale, float(np.finfo(np.float32).tiny)), round(low / scale))
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype.is_quantized
+
+    @property
+    def is_fixed_16(self) -> bool:
+        return self.dtype is DataType.UFIXED_POINT_16
+
+    @property
+    def is_real(self) -> bool:
+        return self.is_quantized or self.dtype is DataType.FLOAT_16
+
+    @property
+    def bits(self) -> int:
+        return self.dtype.bits
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return Encoding((self.scale,), (self.offset,)) if self.is_quantized else None
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the greatest value that can be stored."""
+        if not self.is_quantized:
+            return -np.inf, np.inf
+        return self.scale * self.offset, self.scale * (2**self.bits - 1 + self.offset)
+
+    def spanning(self, low: float, high: float) -> "Format":
+        """This element type for an intermediate result with a known range."""
+        return Format.covering(self.bits, low, high) if self.is_quantized else self
+
+    def with_bits(self, bits: int) -> "Format":
+        """The same range at another width. Widening keeps every value exactly."""
+        if bits == self.bits or not self.is_quantized:
+            return self
+        if bits > self.bits:
+            return Format.fixed(bits, self.scale / 257, self.offset * 257)
+        return Format.covering(bits, *self.bounds)
+
+    def symmetric(self) -> "Format":
+        """A grid that covers this one, with zero in the middle."""
+        half = 2 ** (self.bits - 1)
+        if self.offset == -half:
+            return self
+        low, high = self.bounds
+        return Format.fixed(self.bits, max(-low / half, high / (half - 1)), -half)
+
+    def store(self, values: np.ndarray) -> np.ndarray:
+        """Values in this format. What is out of range saturates."""
+        target = self.dtype.numpy
+        if self.is_quantized:
+            steps = np.rint(np.asarray(values, np.float64) / self.scale) - self.offset
+            return np.clip(steps, 0, 2**self.bits - 1).astype(target)
+        if target.kind == "b":
+            return np.asarray(values, target)
+        limits = np.finfo(target) if target.kind == "f" else np.iinfo(target)
+        wide = np.asarray(values, np.float32 if target.kind == "f" else np.int64)
+        return np.clip(wide, limits.min, limits.max).astype(target)
+
+
+FP16 = Format(DataType.FLOAT_16)
+INT32 = Format(DataType.INT_32)
+UINT32 = Format(DataType.UINT_32)
+UINT8 = Format(DataType.UINT_8)
+BOOL = Format(DataType.BOOL_8)
+
+
+def plain_format(dtype: np.dtype) -> Format:
+    """What an ONNX type without an encoding becomes: floats fp16, and integers int32."""
+    if dtype.kind not in "fiub":
+        raise Unsupported(f"HTP has no {'string' if dtype.kind == 'O' else dtype.name} tensors")
+    return {"f": FP16, "b": BOOL}.get(dtype.kind, INT32)
+
+
+def quantized_format(scale: np.ndarray, zero_point: np.ndarray) -> Format:
+    """The format that QuantizeLinear's inputs describe. A signed grid is the unsigned one, shifted."""
+    if scale.size != 1:
+        raise Unsupported("HTP takes one scale for an activation, not one for each channel")
+    if zero_point.dtype.name not in ("uint8", "int8", "uint16", "int16"):
+        raise Unsupported(f"HTP takes activations of 8 or 16 bits, not {zero_point.dtype.name}")
+    if not 0 < scale.item() < np.inf:
+        raise Unsupported(f"its scale is {scale.item():g}")
+    limits = np.iinfo(zero_point.dtype)
+    return Format.fixed(limits.bits, scale.item(), limits.min - int(zero_point.item()))

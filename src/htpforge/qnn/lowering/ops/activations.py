@@ -1,0 +1,123 @@
+"""Activation functions."""
+
+from math import prod
+
+import numpy as np
+
+from htpforge.qnn.lowering.builder import Builder
+from htpforge.qnn.lowering.formats import Format
+from htpforge.qnn.lowering.layouts import arrange
+from htpforge.qnn.lowering.ops.elementwise import binary, number, pointwise
+from htpforge.qnn.lowering.registry import lowers
+from htpforge.qnn.lowering.values import Activation, Value, known, with_rank
+
+ELU, GELU, HARD_SIGMOID, HARD_SWISH, RELU, CLIP, SIGMOID, SOFTPLUS, TANH = range(9)
+
+
+def neuron(g: Builder, operation: int, x: Value, format: Format, **params: float) -> Activation:
+    return pointwise(g, "ElementWiseNeuron", x, format, operation=operation, **params)
+
+
+@lowers("Relu", to="ElementWiseNeuron")
+def relu(g: Builder, x: Value) -> Value:
+    """No node is needed if the layer before it is quantized to a range that starts at zero."""
+    if not x.is_real:
+        return binary(g, "Max", x, number(0), g.wanted)
+    return x if _is_inside(x, 0, np.inf) else neuron(g, RELU, x, g.result_format(x))
+
+
+@lowers("Clip", to="ElementWiseNeuron")
+def clip(g: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """No node is needed if the layer before it is quantized to a range within the bounds."""
+    if not x.is_real or isinstance(low, Activation) or isinstance(high, Activation):
+        for operation, bound in (("Max", low), ("Min", high)):
+            x = x if bound is None else binary(g, operation, x, bound, g.result_format(x, bound))
+        return x
+    largest = float(np.finfo(np.float16).max if not g.result_format(x).is_quantized else np.finfo("f").max)
+    least = -largest if low is None else max(float(known(low, "bound").item()), -largest)
+    most = largest if high is None else min(float(known(high, "bound").item()), largest)
+    if _is_inside(x, least, most):
+        return x
+    return neuron(g, CLIP, x, g.result_format(x), min_value=min(least, most), max_value=most)
+
+
+def _is_inside(x: Value, low: float, high: float) -> bool:
+    if not isinstance(x, Activation) or not x.format.is_quantized:
+        return False
+    least, most = x.format.bounds
+    return least >= low - x.format.scale / 2 and most <= high + x.format.scale / 2
+
+
+@lowers("Sigmoid", to="ElementWiseNeuron")
+def sigmoid(g: Builder, x: Value) -> Value:
+    """At 16 bits HTP fixes the output's scale at 1/65536."""
+    return neuron(g, SIGMOID, x, _unit_interval(g.result_format(x)))
+
+
+@lowers("Tanh", to="ElementWiseNeuron")
+def tanh(g: Builder, x: Value) -> Value:
+    """At 16 bits HTP fixes the output's scale at 1/32768."""
+    return neuron(g, TANH, x, _signed_unit_interval(g.result_format(x)))
+
+
+def _unit_interval(format: Format) -> Format:
+    return Format.fixed(16, 2**-16, 0) if format.is_fixed_16 else format
+
+
+def _signed_unit_interval(format: Format) -> Format:
+    return Format.fixed(16, 2**-15, -(2**15)) if format.is_fixed_16 else format
+
+
+@lowers("HardSigmoid", to="ElementWiseNeuron")
+def hard_sigmoid(g: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    """At 16 bits HTP writes steps of 1/65536, whatever the output's scale says."""
+    return neuron(g, HARD_SIGMOID, x, _unit_interval(g.result_format(x)), alpha=alpha, beta=beta)
+
+
+@lowers("HardSwish", to="ElementWiseNeuron")
+def hard_swish(g: Builder, x: Value) -> Value:
+    return neuron(g, HARD_SWISH, x, g.result_format(x))
+
+
+@lowers("Gelu", to="ElementWiseNeuron")
+def gelu(g: Builder, x: Value, *, approximate: str = "none") -> Value:
+    """HTP has one GELU. The exact and the tanh form differ by less than 0.0005."""
+    return neuron(g, GELU, x, g.result_format(x))
+
+
+@lowers("Elu", to="ElementWiseNeuron")
+def elu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    return neuron(g, ELU, x, g.result_format(x), alpha=alpha)
+
+
+@lowers("Softplus", to="ElementWiseNeuron")
+def softplus(g: Builder, x: Value) -> Value:
+    return neuron(g, SOFTPLUS, x, g.result_format(x))
+
+
+@lowers("Mish", to="ElementWiseNeuron ElementWiseBinary")
+def mish(g: Builder, x: Value) -> Value:
+    format = g.result_format(x)
+    soft = neuron(g, SOFTPLUS, x, format.spanning(0, 8))  # Beyond 8, tanh is 1 to the last bit.
+    return binary(g, "Mul", x, neuron(g, TANH, soft, _signed_unit_interval(format.spanning(0, 1))), format)
+
+
+@lowers("LeakyRelu", to="Prelu")
+def leaky_relu(g: Builder, x: Value, *, alpha: float = 0.01) -> Value:
+    return prelu(g, x, number(alpha))
+
+
+@lowers("PRelu", to="Prelu")
+def prelu(g: Builder, x: Value, slope: Value) -> Value:
+    rank = len(x.shape)
+    slope = with_rank(slope, rank)
+    varying = [axis for axis in range(rank) if slope.shape[axis] > 1]
+    layout = arrange([x], last=varying)  # HTP's slopes run along the innermost axis.
+    format = g.result_format(x, slope)
+    return g.op("Prelu", [x, g.dense(slope.reshaped([prod(slope.shape)]), format)], layout, format)
+
+
+@lowers("Softmax", "LogSoftmax", to="Softmax LogSoftmax")
+def softmax(g: Builder, x: Value, *, axis: int = -1) -> Value:
+    layout = arrange([x], last=[axis % len(x.shape)])
+    return g.op(g.step.op, [x], layout, g.result_format(x), axis=len(layout) - 1)

@@ -1,0 +1,90 @@
+"""Convolutions. Activations are channel-last and weights HWIO."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from htpforge.qnn.lowering.builder import Builder
+from htpforge.qnn.lowering.formats import Unsupported
+from htpforge.qnn.lowering.layouts import channel_last
+from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
+from htpforge.qnn.lowering.registry import lowers
+from htpforge.qnn.lowering.values import Constant, Value
+from htpforge.qnn.lowering.weights import bias, weight, weighted_format
+
+
+@lowers("Conv", to="Conv2d DepthWiseConv2d Conv3d")
+def conv(
+    g: Builder,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """1-D, 2-D and 3-D, grouped or depthwise. A 1-D convolution runs with a height of 1."""
+    window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    count = len(window.kernel)
+    kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
+    params = {"stride": window.strides, "dilation": window.dilations, "pad_amount": window.pads}
+    if count == 2 and 1 < group == x.shape[1] == w.shape[0]:
+        return _convolve(g, "DepthWiseConv2d", x, kernel, b, **params)
+    return _convolve(g, f"Conv{count}d", x, kernel, b, group=group, **params)
+
+
+@lowers("ConvTranspose", to="TransposeConv2d")
+def conv_transpose(
+    g: Builder,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """1-D and 2-D, also grouped or dilated."""
+    window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, "NOTSET")
+    if len(window.kernel) > 2:
+        raise Unsupported("HTP's transposed convolutions are 1-D or 2-D")
+    kernel = _dilated(g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [2, 3, 0, 1]), window.dilations)
+    extra = spatial([0, 0, *output_padding]) if output_padding else [0, 0]
+    extra[0] *= len(x.shape) > 3
+    amounts = window.pads
+    if output_shape or auto_pad.startswith("SAME"):
+        sizes = zip(spatial(x.shape), window.strides, kernel.shape[:2], extra, spatial(g.shape), strict=True)
+        amounts = [halves((n - 1) * s + k + e - out, auto_pad) for n, s, k, e, out in sizes]
+    if min(map(min, amounts)) < 0:
+        raise Unsupported("its output_shape is larger than the convolution gives")
+    params = {"stride": window.strides, "pad_amount": amounts, "output_padding": extra, "group": group}
+    return _convolve(g, "TransposeConv2d", x, kernel, b, **params)
+
+
+def _dilated(kernel: Value, dilations: list[int]) -> Value:
+    """An HWIO kernel with zeros between its taps."""
+    if max(dilations) == 1:
+        return kernel
+    if not isinstance(kernel, Constant):
+        raise Unsupported("with dilation, its weights must be constant")
+    sizes = [(size - 1) * dilation + 1 for size, dilation in zip(kernel.shape, dilations, strict=False)]
+    data = np.full([*sizes, *kernel.shape[2:]], kernel.zero_point, kernel.data.dtype)
+    data[:: dilations[0], :: dilations[1]] = kernel.data
+    return replace(kernel, data=data)
+
+
+def _convolve(g: Builder, type: str, x: Value, kernel: Value, b: Value | None, **params: object) -> Value:
+    format, layout = weighted_format(g, x, kernel), channel_last(len(x.shape))
+    data, weights = g.place(x, layout, format), weight(g, kernel, len(kernel.shape) - 1, format)
+    return g.op(
+        type, [data, weights, bias(g, b, data, weights, g.shape[1])], layout, format, g.shape, **params
+    )

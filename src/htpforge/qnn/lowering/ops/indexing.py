@@ -1,0 +1,101 @@
+"""Ops that look elements up by index. HTP takes no negative index, so those are wrapped round first."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from htpforge.qnn.graph import DataType, Scalar
+from htpforge.qnn.lowering.builder import Builder
+from htpforge.qnn.lowering.formats import BOOL, INT32, Unsupported
+from htpforge.qnn.lowering.layouts import MAX_RANK, in_order
+from htpforge.qnn.lowering.ops.elementwise import binary, number, on_integers, select
+from htpforge.qnn.lowering.ops.reductions import reduced
+from htpforge.qnn.lowering.ops.shapes import cut, take
+from htpforge.qnn.lowering.registry import lowers
+from htpforge.qnn.lowering.values import Activation, Constant, Value, known
+
+
+@lowers("Gather", to="Gather StridedSlice ElementWiseBinary")
+def gather(g: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    """Computed indices are first taken modulo the axis' size, since HTP has no negative ones."""
+    axis %= len(x.shape)
+    x, indices = _table(g, x), _wrapped(g, indices, [x.shape[axis]])
+    if isinstance(indices, Constant):
+        return take(g, x, indices.data.ravel(), axis).reshaped(g.shape)
+    return _look_up(g, x, indices, axis).reshaped(g.shape)
+
+
+def _look_up(g: Builder, x: Activation, indices: Value, axis: int) -> Activation:
+    if x.format == BOOL:
+        return on_integers(g, x, lambda whole: _look_up(g, whole, indices, axis))
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if len(before + indices.shape + after) > MAX_RANK or not indices.shape:
+        before, after, indices = (prod(before),), (prod(after),), indices.reshaped([prod(indices.shape)])
+    inputs = [g.dense(x.reshaped([*before, x.shape[axis], *after])), g.dense(indices)]
+    shape = (*before, *indices.shape, *after)
+    along = Scalar(DataType.INT_32, len(before))
+    return g.op("Gather", inputs, in_order(range(len(shape))), x.format, shape, axis=along)
+
+
+@lowers("GatherElements", to="GatherElements")
+def gather_elements(g: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis %= len(x.shape)
+    x = cut(
+        g, _table(g, x), {other: range(size) for other, size in enumerate(indices.shape) if other != axis}
+    )
+    format, indices = g.activation(x).format, _wrapped(g, indices, [x.shape[axis]])
+    return g.op("GatherElements", [x, indices], in_order(range(len(x.shape))), format, axis=axis)
+
+
+@lowers("GatherND", to="Gather ElementWiseBinary ReduceSum")
+def gather_nd(g: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    x, depth = _table(g, x), indices.shape[-1]
+    sizes, batch = x.shape[batch_dims : batch_dims + depth], prod(x.shape[:batch_dims])
+    strides = np.array([prod(sizes[axis + 1 :]) for axis in range(depth)])
+    starts = np.arange(batch).reshape(-1, 1, 1) * prod(sizes)
+    places = _wrapped(g, indices.reshaped([batch, prod(indices.shape) // batch // depth, depth]), sizes)
+    rows = x.reshaped([batch * prod(sizes), prod(x.shape[batch_dims + depth :])])
+    if isinstance(places, Constant):
+        return take(g, rows, (places.data @ strides + starts[..., 0]).ravel(), 0).reshaped(g.shape)
+    flat = reduced(g, "ReduceSum", binary(g, "Mul", places, Constant("strides", strides), INT32), [2], INT32)
+    flat = binary(g, "Add", flat, Constant("starts", starts), INT32) if batch > 1 else flat
+    return _look_up(g, rows, flat.reshaped([prod(flat.shape)]), 0).reshaped(g.shape)
+
+
+@lowers("ScatterND", to="ScatterNd")
+def scatter_nd(g: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    """Without a reduction."""
+    if reduction != "none":
+        raise Unsupported(f"HTP cannot scatter with reduction '{reduction}'")
+    format, depth = g.result_format(x, updates), indices.shape[-1]
+    count = prod(indices.shape[:-1])
+    places = _wrapped(g, indices.reshaped([count, depth]), x.shape[:depth])
+    data, rows = x, updates.reshaped([count, *x.shape[depth:]])
+    if x.is_real:
+        data, rows = g.convert(data, format), g.convert(rows, format)
+    inputs = [g.dense(data), g.dense(places), g.dense(rows)]
+    return g.op("ScatterNd", inputs, in_order(range(len(x.shape))), format)
+
+
+@lowers("Trilu", to="ElementWiseSelect")
+def triangle(g: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    diagonal = 0 if k is None else int(known(k, "k").item())
+    kept = (np.triu if upper else np.tril)(np.ones(x.shape[-2:], bool), diagonal)
+    if g.wanted == BOOL:
+        return binary(g, "And", x, Constant("triangle", kept), BOOL)
+    return select(g, Constant("triangle", kept), x, number(0.0 if x.is_real else 0), g.result_format(x))
+
+
+def _table(g: Builder, x: Value) -> Activation:
+    return g.activation(x, g.wanted if isinstance(x, Constant) else None)
+
+
+def _wrapped(g: Builder, indices: Value, sizes: Sequence[int]) -> Value:
+    """`sizes` has one entry, or one for each position along the indices' last axis."""
+    limits = np.array(sizes if len(sizes) > 1 else sizes[0])
+    if not isinstance(indices, Constant):
+        return binary(g, "Mod", indices, Constant("sizes", limits), INT32)
+    if ((indices.data >= limits) | (indices.data < -limits)).any():
+        raise Unsupported("its indices are out of range")
+    return Constant(indices.name, indices.data % limits)

@@ -1,0 +1,125 @@
+"""Normalizations."""
+
+from math import prod
+
+import numpy as np
+
+from htpforge.qnn.graph import DataType, Scalar
+from htpforge.qnn.lowering.builder import Builder
+from htpforge.qnn.lowering.formats import FP16, Unsupported
+from htpforge.qnn.lowering.layouts import Layout, arrange
+from htpforge.qnn.lowering.registry import lowers
+from htpforge.qnn.lowering.values import Constant, Value, known
+from htpforge.qnn.lowering.weights import bias, second_factor
+
+
+@lowers("LayerNormalization", to="LayerNorm")
+def layer_norm(
+    g: Builder,
+    x: Value,
+    scale: Value,
+    shift: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    axes = list(range(axis % len(x.shape), len(x.shape)))
+    layout = arrange([x], last=axes)
+    gains = [None if part is None else _over(part, x.shape[axes[0] :]) for part in (scale, shift)]
+    return _normalize(g, "LayerNorm", x, layout, *gains, epsilon=epsilon, axes=[len(layout) - 1])
+
+
+@lowers("InstanceNormalization", to="InstanceNorm")
+def instance_norm(g: Builder, x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
+    return _normalize(g, "InstanceNorm", x, _image(x), scale, shift, epsilon=epsilon)
+
+
+@lowers("GroupNormalization", to="GroupNorm")
+def group_norm(
+    g: Builder,
+    x: Value,
+    scale: Value,
+    shift: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    return _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=num_groups)
+
+
+@lowers("BatchNormalization", to="Batchnorm")
+def batch_norm(
+    g: Builder,
+    x: Value,
+    scale: Value,
+    shift: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Value:
+    """For inference only."""
+    if training_mode:
+        raise Unsupported("it is in training mode")
+    gain = known(scale, "scale") / np.sqrt(known(variance, "variance").astype(np.float64) + epsilon)
+    offset = known(shift, "bias") - known(mean, "mean") * gain
+    parts = Constant(f"{g.step.name}_scale", gain), Constant(f"{g.step.name}_bias", offset)
+    return _normalize(g, "Batchnorm", x, _image(x), *parts)
+
+
+@lowers("LpNormalization", to="L2Norm")
+def lp_norm(g: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    """With p = 2."""
+    if p != 2:
+        raise Unsupported("HTP has only p = 2")
+    layout = arrange([x], last=[axis % len(x.shape)])
+    return g.op("L2Norm", [x], layout, g.result_format(x), axis=len(layout) - 1)
+
+
+@lowers("LRN", to="Lrn")
+def lrn(
+    g: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    """With an odd size. HTP has no 16-bit form, so there it runs in fp16."""
+    if size % 2 == 0:
+        raise Unsupported("HTP takes only an odd size")
+    params = {"radius": Scalar(DataType.INT_32, size // 2), "alpha": alpha / size, "beta": beta, "bias": bias}
+    format = g.result_format(x)
+    return g.op("Lrn", [x], _image(x), FP16 if format.is_fixed_16 else format, g.shape, **params)
+
+
+def _image(x: Value) -> Layout:
+    """NHWC, whatever the number of spatial axes."""
+    rank = len(x.shape)
+    return ((0,), tuple(range(2, rank - 1)), (rank - 1,) if rank > 2 else (), (1,))
+
+
+def _over(part: Value, shape: tuple[int, ...]) -> Value:
+    """A scale or shift as one row, with a value for each normalized element."""
+    if prod(part.shape) == prod(shape) and prod(part.shape[-len(shape) :]) == prod(shape):
+        return part.reshaped([prod(shape)])
+    if prod(part.shape[: -len(shape)]) > 1:
+        raise Unsupported("its scale and bias may vary only along the normalized axes")
+    values = known(part, "scale and bias").reshape(part.shape[-len(shape) :])
+    return Constant("spread", np.broadcast_to(values, shape).ravel())
+
+
+def _normalize(
+    g: Builder,
+    type: str,
+    x: Value,
+    layout: Layout,
+    scale: Value | None,
+    shift: Value | None,
+    **params: object,
+) -> Value:
+    assert scale is not None
+    format = g.result_format(x, scale)
+    data, gains = g.place(x, layout, format), g.dense(second_factor(g, scale, format))
+    return g.op(
+        type, [data, gains, bias(g, shift, data, gains, scale.shape[0])], layout, format, g.shape, **params
+    )

@@ -1,0 +1,95 @@
+"""Pools."""
+
+import numpy as np
+
+from htpforge.qnn.lowering.builder import Builder
+from htpforge.qnn.lowering.formats import Unsupported
+from htpforge.qnn.lowering.layouts import channel_last
+from htpforge.qnn.lowering.ops.elementwise import binary
+from htpforge.qnn.lowering.ops.reductions import reduced
+from htpforge.qnn.lowering.ops.windows import Ints, Window, spatial
+from htpforge.qnn.lowering.registry import lowers
+from htpforge.qnn.lowering.values import Constant, Value
+
+
+@lowers("MaxPool", to="PoolMax2d")
+def max_pool(
+    g: Builder,
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> Value:
+    """1-D and 2-D, without dilation or indices."""
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    x = g.activation(x)
+    params = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": _pads(g, x, window)}
+    return g.op("PoolMax2d", [x], channel_last(len(x.shape)), x.format, g.shape, **params)
+
+
+@lowers("AveragePool", to="PoolAvg2d ElementWiseBinary")
+def average_pool(
+    g: Builder,
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """1-D and 2-D, without dilation."""
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    amounts, layout, format = _pads(g, x, window), channel_last(len(x.shape)), g.result_format(x)
+    params = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": amounts}
+    shares = _counted_shares(g, x, window, bool(count_include_pad))
+    if (shares == 1).all():
+        return g.op("PoolAvg2d", [x], layout, format, g.shape, count_pad_for_edges=True, **params)
+    # Asked to leave padding out, HTP gets some edges wrong. So it counts it, and the edges are scaled up.
+    means = g.op("PoolAvg2d", [x], layout, format, g.shape, count_pad_for_edges=True, **params)
+    return binary(g, "Mul", means, Constant(f"{g.step.name}_edges", 1 / shares.reshape(g.shape[2:])), format)
+
+
+def _counted_shares(g: Builder, x: Value, window: Window, counts_pads: bool) -> np.ndarray:
+    """For each output pixel, the share of its window that ONNX divides by."""
+    shares = []
+    axes = zip(spatial(x.shape), spatial(g.shape), window.kernel, window.strides, window.pads, strict=True)
+    for size, count, kernel, stride, (before, after) in axes:
+        starts = np.arange(count) * stride - before
+        low, high = (-before, size + after) if counts_pads else (0, size)
+        shares.append(np.maximum(np.minimum(starts + kernel, high) - np.maximum(starts, low), 1) / kernel)
+    return np.outer(*shares)
+
+
+@lowers("GlobalAveragePool", to="ReduceMean")
+def global_average_pool(g: Builder, x: Value) -> Value:
+    return reduced(g, "ReduceMean", x, range(2, len(x.shape)), g.result_format(x))
+
+
+@lowers("GlobalMaxPool", to="ReduceMax")
+def global_max_pool(g: Builder, x: Value) -> Value:
+    x = g.activation(x)
+    return reduced(g, "ReduceMax", x, range(2, len(x.shape)), x.format)
+
+
+def _window(x: Value, kernel: list[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str) -> Window:
+    window = Window.over(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    if max(window.dilations) > 1 or len(window.kernel) > 2:
+        raise Unsupported("HTP's pools are 1-D or 2-D, without dilation")
+    return window
+
+
+def _pads(g: Builder, x: Value, window: Window) -> list[tuple[int, int]]:
+    """The padding that gives the ONNX output's size when sizes round down. It stands in for ceil_mode."""
+    axes = zip(spatial(x.shape), spatial(g.shape), window.kernel, window.strides, window.pads, strict=True)
+    return [
+        (before, max((out - 1) * stride + kernel - size - before, 0))
+        for size, out, kernel, stride, (before, _) in axes
+    ]

@@ -1,0 +1,208 @@
+"""Ops that move elements and leave their values alone, so their output keeps the input's encoding."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+
+import numpy as np
+
+from htpforge.qnn.graph import DataType, Scalar
+from htpforge.qnn.lowering.builder import Builder
+from htpforge.qnn.lowering.formats import BOOL, Format
+from htpforge.qnn.lowering.layouts import arrange, channel_last, position, stored_shape
+from htpforge.qnn.lowering.ops.elementwise import on_integers
+from htpforge.qnn.lowering.registry import lowers
+from htpforge.qnn.lowering.values import Activation, Constant, Value, known, with_rank
+
+PAD_SCHEMES = {"constant": 0, "reflect": 2}
+
+
+@lowers("Identity", "Dropout", to="")
+def identity(g: Builder, x: Value, *_: Value | None, seed: int = 0) -> Value:
+    return x
+
+
+@lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze", to="Reshape")
+def reshape(g: Builder, x: Value, _: Value | None = None, *, allowzero: int = 0, axis: int = 1) -> Value:
+    """Merged with the reshapes and transposes around it, and often cancelled."""
+    return x.reshaped(g.shape)
+
+
+@lowers("Transpose", to="Transpose")
+def transpose(g: Builder, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    """Merged with the reshapes and transposes around it, and often cancelled."""
+    return g.transpose(x, perm or range(len(x.shape))[::-1])
+
+
+@lowers("Concat", to="Concat")
+def concat(g: Builder, *inputs: Value, axis: int) -> Value:
+    parts = [x for x in inputs if 0 not in x.shape]
+    return join(g, parts, axis % len(g.shape), g.result_format(*parts))
+
+
+def join(g: Builder, parts: Sequence[Value], axis: int, format: Format) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    shape = list(parts[0].shape)
+    shape[axis] = sum(x.shape[axis] for x in parts)
+    layout = arrange(parts, [axis])
+    return g.op("Concat", parts, layout, format, tuple(shape), axis=position(layout, axis))
+
+
+@lowers("Split", to="Split")
+def split(
+    g: Builder, x: Value, _: Value | None = None, *, axis: int = 0, num_outputs: int = 0
+) -> list[Value]:
+    x, axis = g.activation(x, None), axis % len(x.shape)
+    shapes = [g.model.shape(name) for name in g.step.outputs]
+    if len(shapes) == 1:
+        return [x]
+    layout = arrange([x], [axis])
+    cuts = list(accumulate(shape[axis] for shape in shapes[:-1]))
+    results = [(stored_shape(shape, layout), x.format) for shape in shapes]
+    parts = g.nodes("Split", [g.place(x, layout)], results, axis=position(layout, axis), split_index=cuts)
+    return [g.read(part, layout, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@lowers("Slice", to="StridedSlice")
+def slice_(
+    g: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    first, stop = known(starts, "starts").tolist(), known(ends, "ends").tolist()
+    which = range(len(first)) if axes is None else known(axes, "axes").tolist()
+    strides = [1] * len(first) if steps is None else known(steps, "steps").tolist()
+    cuts = {}
+    for axis, start, end, step in zip(which, first, stop, strides, strict=True):
+        size = x.shape[axis]
+        cuts[axis % len(x.shape)] = range(size)[max(start, -size) : end : step]
+    assert g.shape  # Refuses an empty result.
+    return cut(g, x, cuts)
+
+
+def cut(g: Builder, x: Value, cuts: dict[int, range]) -> Value:
+    """Keep these indices of these axes."""
+    cuts = {axis: kept for axis, kept in cuts.items() if kept != range(x.shape[axis])}
+    if not cuts:
+        return x
+    x = g.activation(x)
+    if x.format == BOOL:
+        return on_integers(g, x, lambda whole: cut(g, whole, cuts))
+    layout = arrange([x], cuts)
+    ranges = np.array([(0, size, 1) for size in stored_shape(x.shape, layout)], np.int32)
+    for axis, kept in cuts.items():
+        step = kept.step if len(kept) > 1 else 1
+        ranges[position(layout, axis)] = kept[0], kept[-1] + np.sign(step), step
+    shape = tuple(len(cuts[axis]) if axis in cuts else size for axis, size in enumerate(x.shape))
+    return g.op("StridedSlice", [x], layout, x.format, shape, ranges=ranges)
+
+
+@lowers("Pad", to="Pad Gather Concat StridedSlice")
+def pad(
+    g: Builder,
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    """Modes `constant`, `reflect`, `edge` and `wrap`. Negative amounts crop."""
+    rank = len(x.shape)
+    which = range(rank) if axes is None else (known(axes, "axes") % rank).tolist()
+    amounts = dict(zip(which, known(pads, "pads").reshape(2, -1).T.tolist(), strict=True))
+    x = cut(g, x, {axis: range(max(-a, 0), x.shape[axis] + min(b, 0)) for axis, (a, b) in amounts.items()})
+    fill = 0 if value is None else known(value, "value").item()
+    return padded(g, x, {axis: (max(a, 0), max(b, 0)) for axis, (a, b) in amounts.items()}, mode, fill)
+
+
+def padded(g: Builder, x: Value, amounts: dict[int, tuple[int, int]], mode: str, fill: float = 0) -> Value:
+    amounts = {axis: pair for axis, pair in amounts.items() if any(pair)}
+    if not amounts:
+        return x
+    x = g.activation(x)
+    if mode != "constant" and (mode != "reflect" or not x.is_real):  # HTP's edge mode gives NaN in fp16.
+        return reduce(
+            lambda y, axis: take(g, y, np.pad(np.arange(y.shape[axis]), amounts[axis], mode), axis),
+            amounts,
+            x,
+        )
+    if not x.is_real:
+        return reduce(lambda y, axis: _bordered(g, y, axis, amounts[axis], fill), amounts, x)
+    params = {}
+    if mode == "constant":
+        x, params["pad_constant_value"] = _fill(g, x, fill)
+    layout = arrange([x], amounts)
+    table = [(0, 0)] * len(layout)
+    for axis, pair in amounts.items():
+        table[position(layout, axis)] = pair
+    shape = tuple(size + sum(amounts.get(axis, ())) for axis, size in enumerate(x.shape))
+    return g.op("Pad", [x], layout, x.format, shape, scheme=PAD_SCHEMES[mode], pad_amount=table, **params)
+
+
+def _bordered(g: Builder, x: Value, axis: int, amounts: tuple[int, int], fill: float) -> Value:
+    """HTP pads only reals, so integers and booleans are joined to constants."""
+    format = g.activation(x).format
+    shapes = [(*x.shape[:axis], amount, *x.shape[axis + 1 :]) for amount in amounts]
+    before, after = (Constant("border", np.full(shape, fill, format.dtype.numpy)) for shape in shapes)
+    return join(g, [part for part in (before, x, after) if part.shape[axis]], axis, format)
+
+
+def _fill(g: Builder, x: Activation, fill: float) -> tuple[Activation, Scalar]:
+    """The input in a format that holds the fill value, and that value as Pad takes it."""
+    if not x.format.is_quantized:
+        return x, Scalar(DataType.FLOAT_32, float(x.format.store(np.array(fill))))
+    low, high = x.format.bounds
+    if not low - x.format.scale <= fill <= high + x.format.scale:
+        x = g.convert(x, g.wanted)
+        return _fill(g, x, float(np.clip(fill, *x.format.bounds)))
+    return x, Scalar(DataType.INT_32, int(x.format.store(np.array(fill))))
+
+
+def take(g: Builder, x: Value, indices: np.ndarray, axis: int) -> Value:
+    """Pick constant indices along one axis."""
+    step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
+    if step > 0 and (np.diff(indices) == step).all():
+        return cut(g, x, {axis: range(indices[0], indices[-1] + 1, step)})
+    x = g.activation(x)
+    if x.format == BOOL:
+        return on_integers(g, x, lambda whole: take(g, whole, indices, axis))
+    layout = arrange([x], [axis])
+    shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
+    table = g.dense(Constant(f"{g.step.name}_indices", indices))
+    return g.op(
+        "Gather", [x, table], layout, x.format, shape, axis=Scalar(DataType.INT_32, position(layout, axis))
+    )
+
+
+@lowers("Tile", to="Tile")
+def tile(g: Builder, x: Value, _: Value) -> Value:
+    return repeated(g, x, g.shape)
+
+
+@lowers("Expand", to="Tile")
+def expand(g: Builder, x: Value, _: Value) -> Value:
+    return repeated(g, with_rank(x, len(g.shape)), g.shape)
+
+
+def repeated(g: Builder, x: Value, shape: tuple[int, ...]) -> Value:
+    grown = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
+    if not grown:
+        return x
+    x = g.activation(x)
+    layout = arrange([x], grown)
+    multiples = np.array(stored_shape(shape, layout)) // stored_shape(x.shape, layout)
+    return g.op("Tile", [x], layout, x.format, shape, multiples=multiples.tolist())
+
+
+@lowers("DepthToSpace", to="DepthToSpace")
+def depth_to_space(g: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    x = g.activation(x)
+    return g.op(
+        "DepthToSpace", [x], channel_last(4), x.format, block_size=[blocksize] * 2, mode=int(mode == "CRD")
+    )
+
+
+@lowers("SpaceToDepth", to="SpaceToDepth")
+def space_to_depth(g: Builder, x: Value, *, blocksize: int) -> Value:
+    x = g.activation(x)
+    return g.op("SpaceToDepth", [x], channel_last(4), x.format, block_size=[blocksize] * 2, mode=0)

@@ -1,0 +1,81 @@
+"""Weights and biases in the encodings that HTP's convolutions and matrix products take."""
+
+import numpy as np
+
+from htpforge.qnn.graph import DataType, Encoding, Tensor
+from htpforge.qnn.lowering.builder import Builder, constant_format
+from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
+from htpforge.qnn.lowering.values import Constant, Value
+
+
+def weighted_format(g: Builder, x: Value, w: Value) -> Format:
+    """The format in which a layer runs. One whose weights the model leaves in float runs in fp16."""
+    if not x.is_real:
+        raise Unsupported("HTP does not multiply integer matrices")
+    if isinstance(w, Constant) and w.scale is None:
+        return FP16
+    format = g.result_format(x, w)
+    wide_weights = isinstance(w, Constant) and w.data.itemsize > 1
+    return format.with_bits(16) if format.is_quantized and wide_weights else format
+
+
+def weight(g: Builder, w: Value, axis: int, format: Format) -> Tensor:
+    """`w` is in QNN's layout already, with its output channels on `axis`."""
+    if not format.is_quantized:
+        return g.dense(w, format)
+    if not isinstance(w, Constant):
+        return g.dense(second_factor(g, w, format))
+    assert w.scale is not None
+    if w.data.itemsize > 2:
+        raise Unsupported("HTP takes weights of 8 or 16 bits, not 32")
+    if w.scale.size not in (1, w.scale.shape[axis] if w.scale.ndim else 1):
+        raise Unsupported("HTP takes one weight scale, or one for each output channel")
+    bits = w.data.itemsize * 8
+    lowest = int(np.iinfo(w.data.dtype).min)
+    middle = lowest + 2 ** (bits - 1)
+    scales = tuple(w.scale.astype(np.float32).ravel().tolist())
+    if np.all(w.zero_point == middle) and (lowest < 0 or len(scales) > 1 or bits == 16):
+        encoding = Encoding(scales, (0,) * len(scales), axis if len(scales) > 1 else None)
+        steps = w.data.astype(np.int32) - middle if middle else w.data
+        return g.draft.constant(w.name, steps, DataType[f"SFIXED_POINT_{bits}"], encoding)
+    if len(scales) > 1:
+        raise Unsupported("HTP takes per-channel weights only if they are symmetric")
+    if bits == 16:  # HTP has no asymmetric 16-bit weights; recentring costs at most one bit of sixteen.
+        return _symmetric(g, w.name, w.values, DataType.SFIXED_POINT_16)
+    encoding = Encoding(scales, (lowest - int(np.reshape(w.zero_point, ())),))
+    return g.draft.constant(w.name, w.data.astype(np.int32) - lowest, DataType.UFIXED_POINT_8, encoding)
+
+
+def second_factor(g: Builder, x: Value, format: Format) -> Value:
+    """What HTP multiplies by: a norm's gain, or a product's right-hand side. At 16 bits it must be symmetric."""
+    if isinstance(x, Constant):
+        own = constant_format(x, format)
+    else:
+        own = x.format if x.format.is_quantized and format.is_quantized else format
+    return g.convert(x, own.symmetric() if own.is_fixed_16 else own)
+
+
+def bias(g: Builder, b: Value | None, x: Tensor, w: Tensor, channels: int) -> Tensor:
+    """One value for each output channel: 32 bits on the grid of the products, or fp16."""
+    b = Constant(f"{w.name}_bias", np.zeros(channels, np.float32)) if b is None else b
+    if x.encoding is None or w.encoding is None:
+        return g.dense(_row(b, channels), FP16)
+    if not isinstance(b, Constant):
+        raise Unsupported("its bias must be constant")
+    values = np.broadcast_to(b.values.ravel(), channels).astype(np.float64)
+    scales = np.float32(x.encoding.scales[0]) * np.array(w.encoding.scales, np.float32)
+    if not scales.all() or np.abs(values / scales).max() > np.iinfo(np.int32).max:
+        scales = np.maximum(scales, (np.abs(values).max() / 2**30 or 1.0), dtype=np.float32)
+    encoding = Encoding(tuple(scales.tolist()), (0,) * scales.size, 0 if scales.size > 1 else None)
+    return g.draft.constant(b.name, np.rint(values / scales), DataType.SFIXED_POINT_32, encoding)
+
+
+def _row(b: Value, channels: int) -> Value:
+    if isinstance(b, Constant):
+        return Constant(b.name, np.broadcast_to(b.values.ravel(), channels))
+    return b.reshaped((channels,))
+
+
+def _symmetric(g: Builder, name: str, values: np.ndarray, dtype: DataType) -> Tensor:
+    scale = float(np.float32(np.abs(values).max() / np.iinfo(dtype.numpy).max)) or 1.0
+    return g.draft.constant(name, np.rint(values / scale), dtype, Encoding((scale,), (0,)))
