@@ -27,6 +27,7 @@ class Input:
     optional:   may stay unfilled.
     many:       takes one artifact for each gathered variant.
     companions: types that come along with each artifact, from that artifact's own nearest ancestors.
+                Where those were gathered there is one for each variant, as `samples.320`.
     when:       given the options, says whether the input is wanted at all.
     related:    given the path of an input that is one file, names the other files that the stage may read
                 because of it (ONNX external data, say). They join the key, and so does their absence.
@@ -46,6 +47,7 @@ class Output:
 
     each: a task that gathers writes one for each gathered variant. Output `wrapper`, file `model_ctx.onnx`,
           becomes `wrapper.320`, file `model_ctx.320.onnx`.
+    when: given the options, says whether the stage writes it at all.
 
     `{name}` in `file` stands for the pipeline's name.
     """
@@ -53,6 +55,7 @@ class Output:
     file: str
     type: str | None = None
     each: bool = False
+    when: Callable[[Options], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,7 @@ class StageType:
     check: Callable[[Options, Sequence[Planned]], Options | None] | None
     gathers_all: bool
     provenance: bool
+    gate: bool
 
 
 def stage(
@@ -142,6 +146,7 @@ def stage(
     check: Callable[[Options, Sequence[Planned]], Options | None] | None = None,
     gathers_all: bool = False,
     provenance: bool = False,
+    gate: bool = False,
 ) -> Callable[[Callable[[Context], None]], StageType]:
     """Declare a stage type.
 
@@ -152,12 +157,13 @@ def stage(
                  UserError or OptionError to refuse, and may return the options in a canonical spelling.
     gathers_all: one task takes every variant of every stage in `needs`.
     provenance:  fill `Context.provenance`, and put it in the key.
+    gate:        its outputs vouch for its inputs, so when it fails its earlier ones are removed.
     """
     schema = options or {"type": "object", "additionalProperties": False}
 
     def declare(run: Callable[[Context], None]) -> StageType:
         return StageType(
-            run, inputs or {}, outputs, schema, tuple(packages), tools, check, gathers_all, provenance
+            run, inputs or {}, outputs, schema, tuple(packages), tools, check, gathers_all, provenance, gate
         )
 
     return declare

@@ -1,0 +1,54 @@
+"""Foresees a build without running or changing anything."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from htpforge.build.reasons import some
+from htpforge.build.sources import NotDownloadedError
+from htpforge.build.verdict import Judge
+from htpforge.errors import UserError
+from htpforge.pipeline.model import Task
+
+UP_TO_DATE = "up-to-date"
+
+
+class Forecast(NamedTuple):
+    task: str
+    action: str  # up-to-date, restore, run, wait (it runs if its inputs come out changed) or fail.
+    reason: str
+
+
+def _foresee(judge: Judge, task: Task, coming: dict[str, str]) -> tuple[str, str]:
+    recipes = judge.recipes
+    recipe = recipes.of(task)
+    if pending := [need for need in task.needs if need not in recipes.outputs]:
+        reason = judge.reason(recipe, foreseen=True)
+        return ("run", reason) if reason else ("wait", f"runs if {some(pending)} gives other outputs")
+    if not judge.redo(task.name):
+        known = judge.remembered(recipe)
+        if known is None or known.faults:
+            known = judge.recorded(recipe)
+        if known and not known.faults:
+            recipes.outputs[task.name] = known.outputs
+            return UP_TO_DATE, ""
+        if known and all(judge.store.has(ref) for ref in known.outputs.values()):
+            recipes.outputs[task.name] = known.outputs
+            return "restore", judge.reason(recipe)
+    if (twin := coming.setdefault(recipe.key, task.name)) != task.name:
+        return "restore", f"{judge.reason(recipe)}; the same work as {twin}"
+    return "run", judge.reason(recipe)
+
+
+def forecast(judge: Judge, tasks: Iterable[Task]) -> Iterator[Forecast]:
+    """What `doit` would do with each task. They must come with all that they need, in the plan's order."""
+    coming: dict[str, str] = {}
+    for task in tasks:
+        try:
+            action, reason = _foresee(judge, task, coming)
+        except NotDownloadedError:
+            action, reason = "run", "an input is not downloaded yet"
+        except UserError as error:
+            action, reason = "fail", error.message
+        except OSError as error:
+            action, reason = "fail", f"{error.filename}: {error.strerror}."
+        yield Forecast(task.name, action, reason)

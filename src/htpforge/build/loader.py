@@ -1,0 +1,140 @@
+"""The doit plugin. doit gives selection, order, `-n`, `list` and `clean`; its database is never used."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from doit import doit_cmd
+from doit.cmd_base import TaskLoader2
+from doit.reporter import ZeroReporter
+
+from htpforge.errors import UserError
+
+_REFUSED = {
+    "ignore": "`doit ignore` would leave stale files behind. Name the stages that you want instead.",
+    "reset-dep": "`doit reset-dep` would pass stale files off as current. Run doit instead.",
+}
+
+
+class _Reporter(ZeroReporter):
+    """The session reports for itself."""
+
+
+def _stop(error: UserError | OSError) -> NoReturn:
+    text = f"{error.filename or 'doit'}: {error.strerror or error}." if isinstance(error, OSError) else error
+    print(text, file=sys.stderr)
+    raise SystemExit(3)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for other in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(other, lambda *_: None)  # A second one must not cut the cleaning up short.
+    raise KeyboardInterrupt(number)
+
+
+def _around(cmd: Any, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Run a doit command inside a context. doit has no hook that also sees an interrupt."""
+    execute = cmd._execute
+
+    @functools.wraps(execute)
+    def guarded(**arguments: Any) -> Any:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            with contextlib.suppress(ValueError):  # Not in the main thread.
+                if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
+                    signal.signal(number, _interrupt)
+        try:
+            with context():
+                return execute(**arguments)
+        except (UserError, OSError) as error:
+            _stop(error)
+        except KeyboardInterrupt as interrupt:
+            with contextlib.suppress(OSError):
+                print("Interrupted. Finished tasks are kept.", file=sys.stderr, flush=True)
+            os._exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+
+    cmd._execute = guarded
+
+
+class Loader(TaskLoader2):
+    def setup(self, opt_values: dict[str, Any]) -> None:
+        self.params = opt_values
+        # Stages have processes of their own. doit's worker processes would hang it if one were killed.
+        opt_values["par_type"] = "thread"
+        # doit opens a database before it asks for tasks. This one has no file, and is then replaced.
+        opt_values["backend"], opt_values["dep_file"] = "json", os.path.join(os.devnull, "unused")
+
+    def load_doit_config(self) -> dict[str, Any]:
+        return {"reporter": _Reporter} if self.params.get("reporter") == "console" else {}
+
+    def load_tasks(self, cmd: Any, pos_args: list[str]) -> list[Any]:
+        try:
+            return self._load(cmd, pos_args)
+        except (UserError, OSError) as error:
+            _stop(error)
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+
+    def _load(self, cmd: Any, words: list[str]) -> list[Any]:
+        if os.name != "posix":
+            raise UserError("htpforge builds on Linux and macOS.", "On Windows, run doit in WSL 2.")
+        from htpforge.build.bridge import Bridge
+        from htpforge.build.workspace import Workspace
+
+        command = cmd.get_name()
+        if command in _REFUSED:
+            raise UserError(_REFUSED[command])
+        if self.params.get("single"):
+            raise UserError(
+                "`doit --single` would build from stale inputs.", "Tasks that are current cost nothing."
+            )
+        self.workspace = Workspace(Path.cwd())
+        self.plan = self.workspace.plan(dict(doit_cmd._CMDLINE_VARS or {}))
+        bridge = cmd.dep_manager = Bridge(self.workspace, self.plan)
+        if command in ("run", "clean", "forget"):
+            # Through the plan's own matching, so that an unknown name gets a "did you mean".
+            names = [name for word in cmd.sel_tasks or () for name in self.plan.match(word)]
+            if command != "clean":
+                cmd.sel_tasks = names or list(self.plan.tasks)
+            sys.setrecursionlimit(max(sys.getrecursionlimit(), 4 * len(self.plan.tasks)))  # For doit's clean.
+            _around(cmd, lambda: self._run(bridge, names) if command == "run" else self._alone())
+        return bridge.tasks()
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[Any]:
+        """One doit at a time changes a repo. The second then finds the first one's work done."""
+        from htpforge.build.locks import BUILDING, lock_on
+
+        root = self.workspace.root
+        if os.environ.get(BUILDING) == str(root):
+            raise UserError("A stage cannot run doit in its own repo.", "Use needs to order stages.")
+        note = functools.partial(print, "Waiting for another doit in this repo.", file=sys.stderr, flush=True)
+        with lock_on(root, note) as descriptor:
+            yield descriptor
+
+    @contextlib.contextmanager
+    def _run(self, bridge: Any, names: list[str]) -> Iterator[None]:
+        from htpforge.build.display import Display
+        from htpforge.build.session import Session
+        from htpforge.build.store import Store
+
+        workspace, params = self.workspace, self.params
+        selected = self.plan.upstream(names or self.plan.tasks)
+        out = sys.stdout if params["reporter"] is _Reporter else None
+        display = Display(out, workspace.shown, show_logs=params.get("verbosity") == 2)
+        display.total = len(selected)
+        store = Store(workspace.store_folder)
+        with (
+            self._alone() as lock,
+            store.in_use(lambda: display.warn("Waiting for `htpforge cache` to finish.")),
+        ):
+            workspace.keep_out_of_git()
+            bridge.session = Session(
+                workspace, self.plan, store, display, force=params["always"], repo_lock=lock
+            )
+            with bridge.session.running(selected):
+                yield
