@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from htpforge import Context, Input, OptionError, Output, Planned, UserError, stage
+from htpforge.qnn.library import library_tools
 from htpforge.schemas import load
 
 
-def check(options: dict[str, Any], upstream: Sequence[Planned]) -> None:
+def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any]:
     if "min_metric" in options and "metric" not in options:
         raise OptionError(
             "min_metric", "min_metric has no metric to apply to.", "Add `metric: file.py:name`."
         )
+    compiler = next((task.options for task in upstream if task.uses == "htp_compile"), {})
+    return {"sdk": compiler["sdk"]} | options if "sdk" in compiler else options
 
 
 @stage(
@@ -26,6 +29,7 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> None:
     outputs={"accuracy": Output("accuracy.json", "accuracy")},
     options=load("stages/verify"),
     packages=["numpy", "onnx", "onnxruntime", "onnxruntime-qnn", "pillow"],
+    tools=lambda options: library_tools(options.get("sdk")),
     check=check,
 )
 def verify(ctx: Context) -> None:
@@ -47,7 +51,7 @@ def verify(ctx: Context) -> None:
     options, binary = ctx.options, ctx.inputs["context"]
     info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
     result = accuracy.verify(
-        lambda: Emulator(binary, info),
+        lambda: Emulator(binary, info, sdk=options.get("sdk")),
         info,
         reference_for,
         Thresholds(options["min_sqnr_db"], options.get("min_top1_agreement"), options.get("min_metric")),

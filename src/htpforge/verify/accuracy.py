@@ -75,6 +75,8 @@ def verify(
         "soc": info["soc"],
         "context_sha256": info["sha256"],
         "ran_on": "emulator",
+        # The emulator cannot load shared weights, so it runs the same graphs compiled without sharing.
+        "ran_unshared_twin": bool(info.get("shared_weights_bytes")),
         "passed": True,
         "thresholds": asdict(limits),
         "sqnr_db": min(
