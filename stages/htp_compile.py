@@ -32,7 +32,7 @@ def htp_compile(ctx: Context) -> None:
     from htpforge.qnn.wrapper import wrap
 
     artifacts = ctx.artifacts["model" if ctx.options["backend"] == "ort" else "graph"]
-    binary, info = build_binary(artifacts, ctx.options)
+    binary, info = build_binary(artifacts, ctx.options, share_weights=False)
     ctx.outputs["context"].write_bytes(binary)
     write_info(info, ctx.outputs["info"])
     for artifact, graph in zip(artifacts, info["graphs"], strict=True):

@@ -1,5 +1,6 @@
 """Small QNN graphs made by hand, with what they should compute."""
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -7,11 +8,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from htpforge import Artifact, Context
 from htpforge.qnn.context import read_info
 from htpforge.qnn.files import write_graph
 from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Source, Tensor
+from support import REPO
 
 
 def constant(name, values, dtype=DataType.UINT_32, encoding=None):
@@ -80,6 +83,7 @@ def compile_files(folder, graph, **options):
 
 
 _STOCK_ORT = """
+import functools
 import pickle, sys
 import onnxruntime as ort, onnxruntime_qnn as qnn
 ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
@@ -129,3 +133,27 @@ def mixed_graph(names=("a", "b", "ids", "sum", "picked")):
     feed = {a: x, b: y, ids: np.array([2, 0])}
     expected = {total: x + y[:, None, None], picked: y[[2, 0]]}
     return Graph("mixed", {tensor.name: tensor for tensor in tensors}, nodes), feed, expected
+
+
+@functools.cache
+def quantized_example(precision):
+    """The bundled example as a QDQ model, with ranges from noise: good to compile, not to judge accuracy."""
+    from htpforge.graph.simplify import simplify
+    from htpforge.paddle.convert import convert
+    from htpforge.quant.calibrate import calibrate
+
+    model = simplify(convert(REPO / "examples/rotation/model"), shapes={"x": [1, 3, 48, 48]})
+    return calibrate(model, [example_feed()], precision=precision, recipe="fast")
+
+
+def example_feed():
+    return {"x": np.random.default_rng(3).uniform(-1, 1, (1, 3, 48, 48)).astype(np.float32)}
+
+
+def onnx_model(signature_and_body, **constants):
+    """From ONNX's text syntax, at opset 21."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> net {signature_and_body}')
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items()
+    )
+    return model

@@ -2,36 +2,39 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from htpforge.api import Artifact, Options
+from htpforge.api import Artifact, OptionError, Options
 from htpforge.qnn.compiler import compile_in
 from htpforge.qnn.context import Info, attach_sources, confirm_target, describe_binary, sources_of
 from htpforge.qnn.files import read_graph
 from htpforge.qnn.graph import Graph, Source
 from htpforge.qnn.ort_backend import compile_with_ort
 from htpforge.qnn.process import Worker
-from htpforge.qnn.socs import find_soc
+from htpforge.qnn.socs import Target
 from htpforge.qnn.target import check_release, weights_beside
 from htpforge.qnn.weights import identifiers
 
 
-def build_binary(artifacts: Sequence[Artifact], options: Options) -> tuple[bytes, Info]:
+def build_binary(
+    artifacts: Sequence[Artifact], options: Options, *, share_weights: bool
+) -> tuple[bytes, Info]:
     """`artifacts` are QNN graphs, or QDQ models for `ort`. The info's graphs are in their order."""
-    soc, level = find_soc(options["soc"]), int(options["optimization"])
-    vtcm_mb = options.get("vtcm_mb", soc.vtcm_mb)
+    share_weights = share_weights and len(artifacts) > 1
+    target = Target.of(options["soc"], options.get("vtcm_mb"), int(options["optimization"]), share_weights)
     suffixes = _suffixes(artifacts)
     sources: Mapping[str, Mapping[str, Source | None]]
     with Worker(options.get("sdk")) as worker:
         check_release(options, worker.release())
         if options["backend"] == "ort":
-            models = {f"model{suffix}": found.path for found, suffix in zip(artifacts, suffixes, strict=True)}
-            binary, sources = compile_with_ort(models, worker.folder, soc, vtcm_mb, level)
+            binary, name, ports = compile_with_ort(_only(artifacts), worker.folder, target)
+            sources = {name: ports}
         else:
             graphs = [_graph(found, suffix) for found, suffix in zip(artifacts, suffixes, strict=True)]
-            binary = compile_in(worker, graphs, soc, vtcm_mb, level)
+            binary = compile_in(worker, graphs, target)
             sources = {graph.name: sources_of(graph) for graph in graphs}
         info = describe_binary(worker, binary, "What the compiler gave")
-    confirm_target(info, soc, vtcm_mb, level)
+    confirm_target(info, target)
     entries = {entry["name"]: entry for entry in info["graphs"]}
     for name, artifact in zip(sources, artifacts, strict=True):
         attach_sources(entries[name], sources[name])
@@ -39,10 +42,20 @@ def build_binary(artifacts: Sequence[Artifact], options: Options) -> tuple[bytes
     return binary, {**info, "backend": options["backend"], "graphs": [entries[name] for name in sources]}
 
 
+def _only(models: Sequence[Artifact]) -> Path:
+    if len(models) > 1:
+        raise OptionError(
+            "backend",
+            f"backend: ort compiles one graph into a binary, but this task gathers {len(models)}.",
+            "Drop `gather` to get a binary for each, or use backend: native.",
+        )
+    return models[0].path
+
+
 def _graph(artifact: Artifact, suffix: str) -> Graph:
     net = artifact.files.get("net", artifact.path)
     graph = read_graph(net, artifact.files.get("weights") or weights_beside(net))
-    return replace(graph, name=graph.name if graph.name.endswith(suffix) else graph.name + suffix)
+    return replace(graph, name=graph.name + suffix)
 
 
 def _suffixes(artifacts: Sequence[Artifact]) -> list[str]:

@@ -139,11 +139,17 @@ def configs(settings: Sequence[Setting]) -> Any:
 
 
 class GraphBlob(Structure):
+    """Its second part, from `sizes_version` on, is there only if the blob is long enough."""
+
     _fields_ = [
         ("version", c_uint32),
         ("spill_fill_bytes", c_uint64),
         ("vtcm", c_uint32),
         ("optimization", c_uint32),
+        ("_settings", c_uint64 * 2),
+        ("sizes_version", c_uint32),
+        ("_sizes", c_uint64 * 7),
+        ("shared_weights_bytes", c_uint64),
     ]
 
 

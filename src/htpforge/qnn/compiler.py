@@ -10,7 +10,7 @@ from htpforge.errors import UserError
 from htpforge.qnn.checks import check_fits, check_graph, describe_node
 from htpforge.qnn.graph import Graph, Scalar, Tensor
 from htpforge.qnn.process import LibraryError, Worker
-from htpforge.qnn.socs import Soc, check_vtcm, find_soc
+from htpforge.qnn.socs import Soc, Target
 
 
 def compile_graphs(
@@ -19,31 +19,27 @@ def compile_graphs(
     soc: str,
     vtcm_mb: int | None = None,
     optimization: int = 3,
+    share_weights: bool = False,
     sdk: str | Path | None = None,
 ) -> bytes:
     """One binary with all the graphs. Each call uses a fresh process, as a second build in one differs."""
     with Worker(sdk) as worker:
-        return compile_in(worker, graphs, find_soc(soc), vtcm_mb, optimization)
+        return compile_in(worker, graphs, Target.of(soc, vtcm_mb, optimization, share_weights))
 
 
-def compile_in(
-    worker: Worker, graphs: Sequence[Graph], soc: Soc, vtcm_mb: int | None = None, optimization: int = 3
-) -> bytes:
+def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes:
     """The same in a worker that has compiled nothing yet, for callers that go on to use it."""
     names = [graph.name for graph in graphs]
     if not names or len(set(names)) < len(names):
         raise UserError(f"A binary needs one or more graphs with different names, not {names}.")
-    vtcm_mb = soc.vtcm_mb if vtcm_mb is None else vtcm_mb
-    check_vtcm(soc, vtcm_mb)
     for graph in graphs:
         check_graph(graph)
-        check_fits(graph, soc)
+        check_fits(graph, target.soc)
+    settings = target.soc.id, target.vtcm_mb, target.optimization, target.share_weights
     try:
-        return worker.call(
-            "compile", [_plain_graph(graph) for graph in graphs], soc.id, vtcm_mb, optimization
-        )
+        return worker.call("compile", [_plain_graph(graph) for graph in graphs], *settings)
     except LibraryError as error:
-        raise _explained(error, graphs, soc, worker.release()) from None
+        raise _explained(error, graphs, target.soc, worker.release()) from None
 
 
 def _explained(error: LibraryError, graphs: Sequence[Graph], soc: Soc, release: str) -> UserError:

@@ -10,11 +10,23 @@ from htpforge.errors import UserError
 from htpforge.qnn.graph import DataType, Graph, Source
 from htpforge.qnn.library import release_of
 from htpforge.qnn.process import LibraryError, Worker
-from htpforge.qnn.socs import Soc, soc_with_id
+from htpforge.qnn.socs import Target, soc_with_id
 
 VERSION = 1
+UNSHARED = "context.unshared.bin"
 Info = dict[str, Any]
 _CHANNEL_LAST = {(0, 2, 1): "NFC", (0, 3, 1, 2): "NHWC", (0, 4, 1, 2, 3): "NDHWC"}
+
+# The keys that readers rely on.
+_PORT: Info = {
+    **dict.fromkeys(["name", "dtype", "shape", "layout", "encoding"]),
+    "source": dict.fromkeys(["name", "dtype", "shape", "permutation"]),
+}
+_SHAPE: Info = {
+    **dict.fromkeys(["version", "sha256", "soc", "soc_id", "arch", "qnn_version", "qnn_build"]),
+    **dict.fromkeys(["vtcm_mb", "optimization", "shared_weights_bytes"]),
+    "graphs": [{"name": None, "axes": {}, "inputs": [_PORT], "outputs": [_PORT]}],
+}
 
 
 def describe_binary(worker: Worker, binary: bytes, label: str = "The file") -> Info:
@@ -40,6 +52,7 @@ def describe_binary(worker: Worker, binary: bytes, label: str = "The file") -> I
         "qnn_build": found["build"],
         "vtcm_mb": vtcm >> 20 if vtcm and vtcm >> 20 else vtcm,
         "optimization": first.get("optimization"),
+        "shared_weights_bytes": max((graph["shared_weights_bytes"] for graph in found["graphs"]), default=0),
         "backend": None,
         "graphs": [
             {
@@ -53,8 +66,9 @@ def describe_binary(worker: Worker, binary: bytes, label: str = "The file") -> I
     }
 
 
-def confirm_target(info: Info, soc: Soc, vtcm_mb: int, optimization: int) -> None:
+def confirm_target(info: Info, target: Target) -> None:
     """The library falls back to defaults in silence, so the binary itself must say what was asked for."""
+    soc, vtcm_mb, optimization = target.soc, target.vtcm_mb, target.optimization
     asked = {"soc_id": soc.id, "arch": f"v{soc.arch}", "vtcm_mb": vtcm_mb, "optimization": optimization}
     for key, value in asked.items():
         if info[key] != value:
@@ -97,11 +111,7 @@ def read_info(path: Path) -> Info:
         info = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not JSON: {error}.", "Rebuild it with doit.") from None
-    if (
-        not isinstance(info, dict)
-        or not isinstance(info.get("graphs"), list)
-        or info.get("version") != VERSION
-    ):
+    if not _has(info, _SHAPE) or info["version"] != VERSION:
         raise UserError(
             f"{path} is not a context.json of version {VERSION}.", "Rebuild it, or upgrade htpforge."
         )
@@ -133,6 +143,14 @@ def find_graph(info: Info, name: str | None) -> Info:
         problem = "several graphs" if name is None else f"no graph {name!r}"
         raise UserError(f"The binary has {problem}.", f"Name one of: {', '.join(g['name'] for g in graphs)}.")
     return matches[0]
+
+
+def _has(value: Any, shape: Any) -> bool:
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_has(item, shape[0]) for item in value)
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(key in value and _has(value[key], shape[key]) for key in shape)
+    return True
 
 
 def _port(tensor: Info) -> Info:

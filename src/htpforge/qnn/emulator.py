@@ -1,5 +1,6 @@
 """Run a context binary on x86, with the HTP emulator that is part of libQnnHtp.so."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
@@ -9,10 +10,10 @@ import numpy as np
 from htpforge.errors import UserError
 from htpforge.qnn import library
 from htpforge.qnn.compiler import compile_in
-from htpforge.qnn.context import Info, attach_sources, describe_binary, find_graph, sources_of
+from htpforge.qnn.context import UNSHARED, Info, attach_sources, describe_binary, find_graph, sources_of
 from htpforge.qnn.graph import Graph
 from htpforge.qnn.process import LibraryError, Worker
-from htpforge.qnn.socs import find_soc
+from htpforge.qnn.socs import Target
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -20,15 +21,20 @@ Arrays = Mapping[str, np.ndarray]
 class Emulator:
     """A loaded binary, in a process of its own. `info` is its context.json.
 
-    Arrays go in and come out with the float model's names, types and layouts.
+    Arrays go in and come out with the float model's names, types and layouts. The emulator cannot load
+    shared weights, so for such a binary it runs the unshared twin that htp_compile leaves beside it.
     """
 
     def __init__(self, binary: Path | bytes, info: Info, *, sdk: str | Path | None = None) -> None:
         data = binary if isinstance(binary, bytes) else Path(binary).read_bytes()
+        if info.get("unshared_sha256") and not isinstance(binary, bytes):
+            data = _twin(Path(binary), data, info) or data
         self.info = info
         self._worker = Worker(sdk)
+        label = "The binary" if isinstance(binary, bytes) else str(binary)
         try:
-            _load(self._worker, data, "The binary" if isinstance(binary, bytes) else str(binary))
+            if not _interface(info) <= _interface(_load(self._worker, data, label)):
+                raise UserError(f"{label} does not match its context.json.", "Rebuild both with doit.")
         except BaseException:
             self.close()
             raise
@@ -49,10 +55,23 @@ class Emulator:
 def emulate(graph: Graph, feeds: Iterable[Arrays], *, soc: str = "SM8650") -> list[dict[str, np.ndarray]]:
     """Compile a graph and run it on each feed, in one process."""
     with Worker() as worker:
-        binary = compile_in(worker, [graph], find_soc(soc))
+        binary = compile_in(worker, [graph], Target.of(soc))
         entry = _load(worker, binary, f"Graph {graph.name!r}")["graphs"][0]
         attach_sources(entry, sources_of(graph))
         return [_run(worker, entry, feed) for feed in feeds]
+
+
+def _interface(info: Info) -> set[tuple[object, ...]]:
+    ports = ((graph, port) for graph in info["graphs"] for port in [*graph["inputs"], *graph["outputs"]])
+    return {(graph["name"], port["name"], port["dtype"], *port["shape"]) for graph, port in ports}
+
+
+def _twin(binary: Path, data: bytes, info: Info) -> bytes | None:
+    twin = binary.with_name(UNSHARED)
+    if not twin.is_file() or hashlib.sha256(data).hexdigest() != info["sha256"]:
+        return None
+    unshared = twin.read_bytes()
+    return unshared if hashlib.sha256(unshared).hexdigest() == info["unshared_sha256"] else None
 
 
 def _load(worker: Worker, binary: bytes, label: str) -> Info:
@@ -63,6 +82,11 @@ def _load(worker: Worker, binary: bytes, label: str) -> Info:
             f"{label} was compiled by QNN {built}, and loads only on a runtime at least as new; this one is "
             f"{here}.",
             library.how_to_get(built),
+        )
+    if info["shared_weights_bytes"]:  # Some releases refuse it, and others crash.
+        raise UserError(
+            f"{label} shares weights between its graphs, which only a device can load.",
+            f"Run it where htp_compile left it, beside {UNSHARED}; or build it without share_weights.",
         )
     try:
         worker.call("load", binary)

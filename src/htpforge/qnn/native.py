@@ -33,9 +33,11 @@ class Library:
         self._call("backendGetBuildId", byref(found))
         return _text(found.value)
 
-    def compile(self, graphs: list[Plain], soc_id: int, vtcm_mb: int, optimization: int) -> bytes:
+    def compile(
+        self, graphs: list[Plain], soc_id: int, vtcm_mb: int, optimization: int, share: bool
+    ) -> bytes:
         backend, device = self._open([capi.soc_setting(soc_id)])
-        sharing = [capi.weight_sharing_setting()] if len(graphs) > 1 else []
+        sharing = [capi.weight_sharing_setting()] if share else []
         context = self._create("contextCreate", backend, device, self._configs(sharing))
         for graph in graphs:
             self.subject = {"graph": graph["name"]}
@@ -206,8 +208,10 @@ def _describe_graph(graph: capi.GraphInfo) -> Plain:
     if graph.version not in (1, 2, 3):
         raise capi.UnknownLayoutError(f"the binary's graph metadata has version {graph.version}")
     blob = graph.blob.contents if graph.version == 3 and graph.blob_size else None
+    has_sizes = blob and graph.blob_size >= ctypes.sizeof(blob) and blob.sizes_version == 2
     return {
         "name": _text(graph.name),
+        "shared_weights_bytes": blob.shared_weights_bytes if blob and has_sizes else 0,
         "vtcm": blob.vtcm if blob else None,
         "optimization": blob.optimization if blob else None,
         "inputs": [_describe_tensor(tensor) for tensor in graph.inputs[: graph.input_count]],

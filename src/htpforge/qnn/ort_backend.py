@@ -1,54 +1,67 @@
 """`backend: ort`: let ONNX Runtime's QNN provider lower and compile QDQ models, in a fresh process."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from htpforge.errors import UserError
 from htpforge.qnn import ort_compile
 from htpforge.qnn.graph import Source
 from htpforge.qnn.process import describe_exit, library_environment, reasons_in
-from htpforge.qnn.socs import Soc
+from htpforge.qnn.socs import Soc, Target
 
 _BOUNDARY_OPS = ("QuantizeLinear", "DequantizeLinear")
+_LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[\w:onnxruntime[^]]*\]")
+_NOISE = re.compile(r"File mapped weights|EPContext encryption|Some nodes were not|Rerunning with verbose")
 
 
-def compile_with_ort(
-    models: Mapping[str, Path], libraries: Path, soc: Soc, vtcm_mb: int, optimization: int
-) -> tuple[bytes, dict[str, dict[str, Source]]]:
-    """One binary for the named models; and for each, by its graph's name, what its tensors stand for."""
+def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[bytes, str, dict[str, Source]]:
+    """The binary, its graph's name, and what each of its inputs and outputs stands for."""
+    soc = target.soc
+    arguments = [str(value) for value in (libraries, soc.id, target.vtcm_mb, target.optimization)]
+    search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for name, path in models.items():
-            (folder / f"{name}.onnx").write_bytes(onnx.load(path).SerializeToString())
-        arguments = [str(value) for value in (libraries, soc.id, vtcm_mb, optimization, *models)]
+        (folder / "model.onnx").write_bytes(_load(model).SerializeToString())
         done = subprocess.run(
             [sys.executable, "-P", ort_compile.__file__, *arguments],
             cwd=folder,
-            env={
-                **library_environment(libraries),
-                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            },
+            env={**library_environment(libraries), "PYTHONPATH": search},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             check=False,
         )
-        reasons = reasons_in(done.stderr.decode(errors="replace").splitlines())
+        lines = _LOG_PREFIX.sub("", done.stderr.decode(errors="replace")).splitlines()
+        reasons = reasons_in([line for line in lines if not _NOISE.search(line)])
         if done.returncode:
+            fix = "Try backend: native, or another precision."
+            if "ort_version_supported" in reasons:
+                fix = (
+                    "Upgrade onnxruntime-qnn to suit this onnxruntime; `sdk` can still name older libraries."
+                )
             raise UserError(
                 f"ONNX Runtime could not compile the model for {soc.name} "
                 f"({describe_exit(done.returncode)}):\n{reasons}",
-                "Try backend: native, or another precision.",
+                fix,
             )
-        graphs = dict(_read_result(onnx.load(folder / f"{name}_ctx.onnx"), soc, reasons) for name in models)
+        result = folder / "model_ctx.onnx"
+        name, sources = _read_result(onnx.load(result if result.exists() else model), soc, reasons)
         [binary] = folder.glob("*.bin")
-        return binary.read_bytes(), graphs
+        return binary.read_bytes(), name, sources
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, format="protobuf")
+    except DecodeError:
+        raise UserError(f"{path} is not a whole ONNX model.", "Give the model.onnx of calibrate.") from None
 
 
 def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, dict[str, Source]]:

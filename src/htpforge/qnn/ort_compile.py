@@ -1,10 +1,10 @@
-"""The child process of `ort_backend`: it compiles each NAME.onnx in its folder into NAME_ctx.onnx."""
+"""The child process of `ort_backend`: it compiles model.onnx, in its folder, into model_ctx.onnx."""
 
 import sys
 from pathlib import Path
 
 
-def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str, *names: str) -> None:
+def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str) -> None:
     import onnxruntime
     import onnxruntime_qnn
 
@@ -19,25 +19,14 @@ def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str, *names: s
         "htp_graph_finalization_optimization_mode": optimization,
         "offload_graph_io_quantization": "1",
     }
-    sessions = []
-    for name in names:
-        entries = {
-            "ep.context_enable": "1",
-            "ep.context_embed_mode": "0",
-            "ep.context_file_path": f"./{name}_ctx.onnx",
-            "ep.context_node_name_prefix": name,
-        }
-        if len(names) > 1:
-            entries["ep.share_ep_contexts"] = "1"
-            entries["ep.stop_share_ep_contexts"] = str(int(name == names[-1]))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        for key, value in entries.items():
-            options.add_session_config_entry(key, value)
-        options.add_provider_for_devices(devices, provider)
-        # From bytes: given a path, the provider puts a hash of it in the graph's name.
-        model = Path(f"{name}.onnx").read_bytes()
-        sessions.append(onnxruntime.InferenceSession(model, options, enable_fallback=False))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("ep.context_enable", "1")
+    options.add_session_config_entry("ep.context_embed_mode", "0")
+    options.add_session_config_entry("ep.context_file_path", "./model_ctx.onnx")
+    options.add_provider_for_devices(devices, provider)
+    # From bytes: given a path, the provider puts a hash of it in the graph's name.
+    onnxruntime.InferenceSession(Path("model.onnx").read_bytes(), options, enable_fallback=False)
 
 
 if __name__ == "__main__":

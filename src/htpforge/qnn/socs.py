@@ -26,6 +26,25 @@ class Soc:
         return self.arch >= FIRST_ARCH_WITH_16_BIT_WEIGHTS
 
 
+@dataclass(frozen=True)
+class Target:
+    """A chip, and how to compile for it."""
+
+    soc: Soc
+    vtcm_mb: int
+    optimization: int
+    share_weights: bool
+
+    @classmethod
+    def of(
+        cls, name: str, vtcm_mb: int | None = None, optimization: int = 3, share_weights: bool = False
+    ) -> "Target":
+        soc = find_soc(name)
+        vtcm_mb = soc.vtcm_mb if vtcm_mb is None else vtcm_mb
+        check_vtcm(soc, vtcm_mb)
+        return cls(soc, vtcm_mb, optimization, share_weights)
+
+
 @cache
 def all_socs() -> tuple[Soc, ...]:
     rows = json.loads(Path(__file__).with_name("socs.json").read_text(encoding="utf-8"))

@@ -12,8 +12,8 @@ from htpforge.qnn.context import Info
 OPSET, IR_VERSION = 21, 10
 
 
-def wrap(info: Info, graph: Info, binary_name: str) -> onnx.ModelProto:
-    """It has the float model's inputs and outputs. `binary_name` is relative to the wrapper's folder."""
+def wrap(info: Info, graph: Info, binary: str | bytes) -> onnx.ModelProto:
+    """It has the float model's inputs and outputs. `binary` is a path from its folder, or bytes to embed."""
     builder = _Builder(graph)
     inputs = [builder.enter(port) for port in graph["inputs"]]
     position = len(builder.nodes)
@@ -21,8 +21,8 @@ def wrap(info: Info, graph: Info, binary_name: str) -> onnx.ModelProto:
     attributes: dict[str, Any] = {
         "source": "Qnn",
         "main_context": 1,
-        "embed_mode": 0,
-        "ep_cache_context": binary_name,
+        "embed_mode": int(isinstance(binary, bytes)),
+        "ep_cache_context": binary,
         "ep_sdk_version": info["qnn_build"],
     }
     if builder.renamed:
