@@ -20,6 +20,7 @@ from htpforge.schemas import load
         "context": Output("context.bin", "context"),
         "info": Output("context.json", "context"),
         "wrapper": Output("model_ctx.onnx", "context", each=True),
+        "unshared": Output("context.unshared.bin", "context", when=lambda options: options["share_weights"]),
     },
     options=load("stages/htp_compile"),
     packages=["onnx", "onnxruntime", WHEEL],
@@ -33,6 +34,12 @@ def htp_compile(ctx: Context) -> None:
 
     artifacts = ctx.artifacts["model" if ctx.options["backend"] == "ort" else "graph"]
     binary, info = build_binary(artifacts, ctx.options, share_weights=False)
+    if ctx.options["share_weights"]:  # The emulator cannot load shared weights, so it gets the binary above.
+        ctx.outputs["unshared"].write_bytes(binary)
+        twin = info["sha256"]
+        binary, info = build_binary(artifacts, ctx.options, share_weights=True)
+        if info["shared_weights_bytes"]:
+            info["unshared_sha256"] = twin
     ctx.outputs["context"].write_bytes(binary)
     write_info(info, ctx.outputs["info"])
     for artifact, graph in zip(artifacts, info["graphs"], strict=True):

@@ -67,8 +67,10 @@ def run_compile_stage(folder, artifacts, **options):
     from htpforge.stages.htp_compile import htp_compile
 
     folder.mkdir(parents=True, exist_ok=True)
-    options = htp_compile.check({"soc": "SM8650", "optimization": 3, "backend": "native", **options}, [])
+    defaults = {name: o["default"] for name, o in htp_compile.options["properties"].items() if "default" in o}
+    options = htp_compile.check({"soc": "SM8650", **defaults, **options}, [])
     outputs = {"context": folder / "context.bin", "info": folder / "context.json"}
+    outputs["unshared"] = folder / "context.unshared.bin"
     for artifact in artifacts:
         suffix = f".{artifact.variant}" if artifact.variant else ""
         outputs[f"wrapper{suffix}"] = folder / f"model_ctx{suffix}.onnx"

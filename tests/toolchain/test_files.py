@@ -127,8 +127,7 @@ def test_onnx_runtimes_own_wrapper_for_our_files_runs(tmp_path):
 def test_our_weights_equal_the_converters_on_naf_block(test_data, tmp_path):
     folder = test_data / "reference/converter/naf_block"
     theirs = read_graph(folder / "naf_block_sota_net.json", folder / "naf_block_sota.bin")
-    source = onnx.load(folder / "naf_block_sota.onnx")
-    model = simplify(source)
+    model = simplify(folder / "naf_block_sota.onnx")
     [given] = model.graph.input
     shape = [dim.dim_value for dim in given.type.tensor_type.shape.dim]
     feed = {given.name: np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)}
@@ -137,14 +136,11 @@ def test_our_weights_equal_the_converters_on_naf_block(test_data, tmp_path):
     ours = read_graph(files["net"], files["weights"])
 
     def weights(graph):
-        convolutions = [node for node in graph.nodes if node.type.endswith("Conv2d")]
-        return [graph.tensors[node.inputs[1]] for node in convolutions]
+        found = [graph.tensors[node.inputs[1]] for node in graph.nodes if node.type.endswith("Conv2d")]
+        return [(weight.dtype, weight.shape, weight.encoding, weight.data.tobytes()) for weight in found]
 
-    in_source = set(identifiers(constant.name for constant in source.graph.initializer).values())
-    wanted = [weight for weight in weights(theirs) if weight.name in in_source]
-    assert len(wanted) == 7
-    found = {(w.dtype, w.shape, w.encoding, w.data.tobytes()) for w in weights(ours)}
-    assert [w.name for w in wanted if (w.dtype, w.shape, w.encoding, w.data.tobytes()) not in found] == []
+    assert len(weights(theirs)) == 9
+    assert weights(ours) == weights(theirs)
 
 
 @pytest.mark.slow

@@ -116,18 +116,15 @@ def _encode(port: Info, feed: Arrays) -> bytes:
     permutation = source["permutation"] or range(len(port["shape"]))
     array = array.reshape([port["shape"][axis] for axis in permutation]).transpose(np.argsort(permutation))
     with np.errstate(over="ignore"):
-        if encoding := port["encoding"]:  # As ONNX's QuantizeLinear, so that the wrapper gives the same.
-            steps = np.rint(np.nan_to_num(array.astype(np.float32)) / np.float32(encoding["scale"]))
-            array = np.clip(
-                steps.astype(np.float64) - encoding["offset"], np.iinfo(dtype).min, np.iinfo(dtype).max
-            )
-        elif (
-            dtype.kind in "iu"
-            and not np.iinfo(dtype).min <= array.min() <= array.max() <= np.iinfo(dtype).max
-        ):
-            raise UserError(
-                f"Input {name!r} holds values from {array.min()} to {array.max()}, beyond {dtype}."
-            )
+        if dtype.kind in "iu":
+            limits = np.iinfo(port["dtype"])
+            if encoding := port["encoding"]:  # As ONNX's QuantizeLinear, so that the wrapper gives the same.
+                steps = np.rint(np.nan_to_num(array.astype(np.float32)) / np.float32(encoding["scale"]))
+                array = np.clip(steps.astype(np.float64) - encoding["offset"], limits.min, limits.max)
+            elif not limits.min <= array.min() <= array.max() <= limits.max:
+                raise UserError(
+                    f"Input {name!r} has values from {array.min()} to {array.max()}, beyond {dtype}."
+                )
         return array.astype(dtype).tobytes()
 
 

@@ -59,7 +59,7 @@ def _port_row(side: str, port: Info) -> list[str]:
         _name(port["name"]),
         port["dtype"],
         str(port["shape"]),
-        layouts.get(port["layout"], port["layout"]),
+        str(layouts.get(port["layout"], port["layout"])),
         f"scale {encoding['scale']:.9g}, offset {encoding['offset']}" if encoding else "not quantized",
         f"(source: {_name(source['name'])} {source['dtype']} {source['shape']})" if port["layout"] else "",
     ]
