@@ -1,17 +1,28 @@
 """Quantize a static model."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from htpforge.schemas import load
-
 from htpforge import Context, Input, OptionError, Output, stage
+from htpforge.schemas import load
 
 
 def _measures(options: Mapping[str, Any]) -> bool:
     """Whether any layer may need a measured range."""
     precisions = [options["precision"], *(entry.get("precision") for entry in options["overrides"].values())]
-    return any(precision not in ("fp16", "keep", None) for precision in precisions)
+    return "encodings" in options or any(name not in ("fp16", "keep", None) for name in precisions)
+
+
+def _tools(options: Mapping[str, Any]) -> Mapping[str, str | Path]:
+    """The emulator has a say in what `auto` picks."""
+    if options["precision"] != "auto":
+        return {}
+    from importlib.metadata import version
+
+    from htpforge.qnn.library import WHEEL, is_installed
+
+    return {WHEEL: version(WHEEL) if is_installed() else "missing"}
 
 
 def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
@@ -19,7 +30,7 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
         if options["precision"] == "keep" and options.get(name):
             raise OptionError(
                 name,
-                f"`{name}` has no effect with precision: keep, which takes the model's encodings as they are.",
+                f"`{name}` has no effect with precision: keep, which keeps the model's own encodings.",
                 f"Remove `{name}`, or start from the float model with another precision.",
             )
 
@@ -29,6 +40,7 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
     outputs={"model": Output("model.onnx", "qdq_onnx"), "encodings": Output("encodings.json", "encodings")},
     options=load("stages/calibrate"),
     packages=["numpy", "onnx", "onnxruntime"],
+    tools=_tools,
     check=_check,
 )
 def calibrate(context: Context) -> None:
@@ -39,7 +51,9 @@ def calibrate(context: Context) -> None:
     from htpforge.samples.store import read_samples
 
     inputs = context.inputs
-    samples = read_samples(inputs["samples"]).calibration if "samples" in inputs else None
-    model = calibrate(onnx.load(inputs["model"]), samples, **context.options, progress=context.progress)
+    samples = read_samples(inputs["samples"]) if "samples" in inputs else None
+    calibration = samples.calibration if samples else None
+    model = calibrate(onnx.load(inputs["model"]), calibration, **context.options, progress=context.progress)
     onnx.save(model, context.outputs["model"])
-    context.outputs["encodings"].write_text(encodings_json(model), encoding="utf-8")
+    encodings = encodings_json(model, random_samples=bool(samples and samples.random))
+    context.outputs["encodings"].write_text(encodings, encoding="utf-8")

@@ -12,7 +12,7 @@ from htpforge.quant.net import Net
 from htpforge.quant.qdq import QDQ, read_grids
 
 
-def encodings_json(model: onnx.ModelProto) -> str:
+def encodings_json(model: onnx.ModelProto, *, random_samples: bool = False) -> str:
     """The encodings of a QDQ model, one tensor a line."""
     net = Net.of(model)
     activations, constants = read_grids(net)
@@ -28,7 +28,11 @@ def encodings_json(model: onnx.ModelProto) -> str:
         "activation_encodings": [*(_entry(*item) for item in activations.items()), *map(_fp16, floats)],
         "param_encodings": [*(_entry(*item) for item in constants.items()), *map(_fp16, float_constants)],
     }
-    producer = {"package": "htpforge", "rescaled_tensors": sorted(read_factors(model))}
+    producer = {
+        "package": "htpforge",
+        "random_samples": random_samples,
+        "rescaled_tensors": sorted(read_factors(model)),
+    }
     parts = ['"version": "1.0.0"', f'"producer": {json.dumps(producer)}', '"excluded_layers": []']
     for title, entries in sections.items():
         parts.append(f'"{title}": [' + ",".join(f"\n  {json.dumps(entry)}" for entry in entries) + "\n ]")

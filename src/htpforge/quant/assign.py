@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from htpforge.errors import UserError
 from htpforge.quant import ops
-from htpforge.quant.grid import Grid, Range, asymmetric, covering, for_operand, symmetric
+from htpforge.quant.grid import Grid, Range, asymmetric, centred, covering, for_operand, symmetric
 from htpforge.quant.net import Net, attribute, describe, operand
 from htpforge.quant.ops import Role
 from htpforge.quant.ranges import Measured
@@ -109,8 +109,19 @@ def _fresh_grid(net: Net, scheme: Scheme, measured: Measured, name: str, bits: i
             "List a stage with `uses: samples` in `needs`, or give the tensor a `range` in `overrides`.",
         )
     least, greatest = needed_range(net, measured, name, bits)
-    low, high = measured.ranges[name]
-    return covering(min(max(low, least), greatest), max(min(high, greatest), least), bits)
+    low, high = (min(max(end, least), greatest) for end in measured.ranges[name])
+    if bits == 16 and _is_right_factor(net, name):
+        return centred(max(-low, high))
+    return covering(low, high, bits)
+
+
+def _is_right_factor(net: Net, name: str) -> bool:
+    """Whether the tensor ends up as a MatMul's second input, which at 16 bits HTP takes only symmetric."""
+    return any(
+        (node.op_type == "MatMul" and node.input[1] == name)
+        or (node.op_type in ops.MOVES and any(_is_right_factor(net, result) for result in node.output))
+        for node in net.readers[name]
+    )
 
 
 def needed_range(net: Net, measured: Measured, name: str, bits: int) -> Range:
@@ -137,7 +148,7 @@ def assign_constants(net: Net, scheme: Scheme, grids: Grids, node: NodeProto) ->
         if precision == FP16 or not net.is_float_constant(name):
             continue
         values, role = net.constants[name], ops.role(net, node, index)
-        if role is Role.SETTING:
+        if role is Role.FLOAT:
             continue
         if not np.isfinite(values).all():
             raise UserError(
@@ -154,6 +165,8 @@ def assign_constants(net: Net, scheme: Scheme, grids: Grids, node: NodeProto) ->
             )
         elif role is Role.OPERAND:
             grid = for_operand(values, precision.activations)
+        elif role is Role.GAIN and precision.activations == 16:
+            grid = centred(float(np.abs(values).max()))
         elif role is Role.GAIN or (not scheme.per_channel and precision.weights == 8):
             grid = asymmetric(values, precision.weights)
         else:

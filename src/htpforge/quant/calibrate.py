@@ -1,17 +1,24 @@
-"""From a static float model to a QDQ model and its encodings."""
+"""From a static model to a QDQ model."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx import TensorProto
 
-from htpforge.quant.assign import assign
+from htpforge.api import OptionError
+from htpforge.errors import UserError
+from htpforge.quant.equalize import Prepared
+from htpforge.quant.equalized import write_factors
 from htpforge.quant.export import to_qdq
-from htpforge.quant.net import Net
-from htpforge.quant.ranges import Measured, measure
+from htpforge.quant.given import with_encodings
+from htpforge.quant.net import Net, describe
+from htpforge.quant.qdq import is_quantized, read_grids
+from htpforge.quant.ranges import Measured
+from htpforge.quant.recipes import Calibrator, Quantized
 from htpforge.quant.run import Progress, no_progress
-from htpforge.quant.scheme import PRECISIONS, Scheme, with_overrides
+from htpforge.quant.scheme import FP16, PRECISIONS, Scheme, with_overrides
 from htpforge.samples.store import Split
 
 
@@ -28,11 +35,74 @@ def calibrate(
     encodings: Path | None = None,
     progress: Progress = no_progress,
 ) -> onnx.ModelProto:
+    """The options are those of the `calibrate` stage. A float tensor with no Q and DQ is fp16 on HTP."""
     net = Net.of(model)
+    _check_source(net, precision)
     if precision == "keep":
         return model
-    scheme = with_overrides(
-        net, Scheme(PRECISIONS[precision], weight_scheme == "per_channel"), overrides or {}
-    )
-    measured = measure(net, calibration, progress=progress) if calibration else Measured()
-    return to_qdq(net, assign(net, scheme, measured)).to_onnx()
+    scheme = Scheme(PRECISIONS["w8a8" if precision == "auto" else precision], weight_scheme == "per_channel")
+    if encodings:
+        scheme = with_encodings(net, scheme, encodings)
+    scheme = with_overrides(net, scheme, overrides or {})
+    if all(scheme.of(node) == FP16 for node in net.nodes):
+        return model
+    _check_float32(net)
+
+    if calibration:
+        _check_samples(net, calibration)
+        calibrator = Calibrator(net, scheme, calibration, recipe, progress)
+        if precision == "auto":
+            from htpforge.quant.auto import widen_to_target  # only this needs the QNN libraries
+
+            result = widen_to_target(calibrator, scheme, target_sqnr_db, max_weight_bits)
+        else:
+            result = calibrator.quantize(scheme)
+    elif precision != "auto" and (scheme.grids or scheme.ranges):
+        result = Quantized.plain(Prepared(net, scheme, Measured()))
+    else:
+        raise UserError(
+            f"precision: {precision} needs calibration samples here, and there are none.",
+            "List a stage with `uses: samples` in `needs`, or use precision: fp16, which needs none.",
+        )
+    quantized = to_qdq(result.net, result.grids).to_onnx()
+    quantized.metadata_props.extend(model.metadata_props)
+    write_factors(quantized, result.prepared.factors)
+    return quantized
+
+
+def _check_source(net: Net, precision: str) -> None:
+    if is_quantized(net) and precision != "keep":
+        raise OptionError(
+            "precision",
+            f"the model is already quantized, but precision is {precision}.",
+            "Use precision: keep to take its encodings, or start from the float model.",
+        )
+    if not is_quantized(net) and precision == "keep":
+        raise OptionError(
+            "precision",
+            "precision: keep takes a quantized model, but this one has no QuantizeLinear or DequantizeLinear.",
+            "Use w8a16 or w8a8 with samples, or fp16 without.",
+        )
+    read_grids(net)  # refuses the encodings that HTP cannot take
+
+
+def _check_float32(net: Net) -> None:
+    others = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+    for node in net.nodes:
+        for name in node.input:
+            if node.op_type != "Cast" and name in net.types and (kind := net.types[name][0]) in others:
+                raise UserError(
+                    f"{describe(node)} works on {TensorProto.DataType.Name(kind).lower()}, and only float32 can be quantized.",
+                    "Export the model in float32, or use precision: fp16.",
+                )
+
+
+def _check_samples(net: Net, samples: Split) -> None:
+    feed = samples[0]
+    for name in net.inputs:
+        if name not in feed or feed[name].shape != net.shape(name):
+            found = f"shape {list(feed[name].shape)}" if name in feed else "nothing"
+            raise UserError(
+                f"{samples.sources[0]}: input '{name}' has shape {list(net.shape(name))}, but the sample has {found} for it.",
+                "Give the samples stage the same model as this one, through `needs`.",
+            )

@@ -76,6 +76,11 @@ def covering(low: float, high: float, bits: int) -> Grid:
     return Grid.of(f"uint{bits}", scale, zero)
 
 
+def centred(peak: float) -> Grid:
+    """An unsigned 16-bit grid with 0 in the middle, for what HTP treats as 16-bit weights."""
+    return Grid.of("uint16", max(peak, MIN_SPAN) / WEIGHT_LIMITS[16], 2**15)
+
+
 def asymmetric(values: np.ndarray, bits: int) -> Grid:
     """The per-tensor grid that Qualcomm's converter gives a constant."""
     low = float(values.min(initial=0))

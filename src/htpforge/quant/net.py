@@ -42,7 +42,7 @@ class Net:
         inputs = [info.name for info in graph.input if info.name not in constants]
         opsets = [helper.make_opsetid(opset.domain, opset.version) for opset in model.opset_import]
         net = cls([], constants, types, inputs, [info.name for info in graph.output], opsets)
-        read: set[str] = set()
+        read = set(net.outputs)
         for source in graph.node:
             node = edited(source)
             for index, name in enumerate(node.input):

@@ -11,6 +11,7 @@ from htpforge.quant.net import Net, attribute, operand
 EVERYTHING: Range = (-math.inf, math.inf)
 LINEAR = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 NORMS = frozenset({"LayerNormalization", "InstanceNormalization", "GroupNormalization", "BatchNormalization"})
+RECURRENT = frozenset({"LSTM", "GRU", "RNN"})  # these run in fp16 between quantized inputs and outputs
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 MOVES = RESHAPES | {
     *("Transpose", "Slice", "Split", "Expand", "Tile", "DepthToSpace", "SpaceToDepth"),
@@ -28,22 +29,22 @@ class Role(Enum):
     WEIGHT = auto()
     GAIN = auto()  # a norm's scale, which HTP takes only unsigned and per tensor
     BIAS = auto()
-    SETTING = auto()
+    FLOAT = auto()  # stays as it is
 
 
 def role(net: Net, node: NodeProto, index: int) -> Role:
     if index in SETTINGS.get(node.op_type, ()):
-        return Role.SETTING
+        return Role.FLOAT
     if node.input[index] not in net.constants:
         return Role.OPERAND
+    if node.op_type in RECURRENT:
+        return Role.FLOAT
     if node.op_type in LINEAR and index == 1:
         return Role.WEIGHT
     if node.op_type in NORMS and index == 1:
         return Role.GAIN
     if node.op_type in LINEAR | NORMS and index == 2:
         return Role.BIAS
-    if node.op_type in ("LSTM", "GRU", "RNN") and index in (1, 2, 3):
-        return Role.BIAS if index == 3 else Role.WEIGHT
     return Role.OPERAND
 
 
@@ -76,7 +77,7 @@ def keeps_grid(node: NodeProto) -> bool:
 
 def fixed_grid(node: NodeProto, bits: int) -> Grid | None:
     """The output encoding that HTP's kernel is written for."""
-    if node.op_type in ("Softmax", "Sigmoid"):
+    if node.op_type in ("Softmax", "Sigmoid") or (node.op_type == "HardSigmoid" and bits == 16):
         return Grid.of(f"uint{bits}", 2.0**-bits)
     if node.op_type == "Tanh":
         return Grid.of(f"uint{bits}", 2.0 ** (1 - bits), 2 ** (bits - 1))
@@ -110,3 +111,8 @@ def telling_range(net: Net, node: NodeProto, bits: int) -> Range:
         case "Gelu":
             return -math.sqrt(2 * tail), math.inf
     return clip_bounds(net, node) or EVERYTHING
+
+
+def possible_range(net: Net, node: NodeProto) -> Range:
+    """What the node can give, on any input."""
+    return (0.0, 1.0) if node.op_type == "HardSigmoid" else clip_bounds(net, node) or EVERYTHING

@@ -44,7 +44,18 @@ def read_grids(net: Net) -> tuple[dict[str, Grid], dict[str, Grid]]:
             constants[net.copies.get(name, name)] = grid
         elif node.op_type == "QuantizeLinear":
             results = [node.output[0], *(reader.output[0] for reader in net.readers[node.output[0]])]
-            activations.setdefault(next((r for r in results if r in net.outputs), name), grid)
+            output = next((result for result in results if result in net.outputs), None)
+            if output or not _is_conversion(net, name):
+                activations.setdefault(output or name, grid)
         elif name not in net.writer or net.writer[name].op_type != "QuantizeLinear":
             activations.setdefault(name, grid)
     return activations, constants
+
+
+def _is_conversion(net: Net, name: str) -> bool:
+    """Whether quantizing this tensor only changes an encoding that it has already, be it integers or fp16."""
+    source = net.writer.get(name)
+    if source and source.op_type == "Identity":
+        before = net.writer.get(source.input[0])
+        return bool(before and before.op_type not in QDQ)
+    return bool(source and source.op_type == "DequantizeLinear")

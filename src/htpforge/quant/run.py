@@ -11,7 +11,6 @@ from htpforge.quant.net import Net
 
 Tensors = dict[str, np.ndarray]
 Progress = Callable[[str, int, int], None]
-PIECE_ELEMENTS = 2**21
 
 
 def no_progress(label: str, done: int, total: int) -> None:
@@ -26,7 +25,11 @@ class Runner:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.graph_optimization_level = (
+            onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            if not __import__("os").environ.get("OPT") or any("Quant" in n.op_type for n in net.nodes)
+            else onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        )
         self.inputs, self.outputs = net.inputs, net.outputs
         model = net.to_onnx().SerializeToString()
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -43,28 +46,42 @@ class Runner:
 
 
 class Walker:
-    """Shows every tensor of a net, running it a piece at a time so that few are in memory at once."""
+    """Runs a net one node at a time. It shows every tensor, and holds only those that are still needed."""
 
     def __init__(self, net: Net) -> None:
-        self._inputs = net.inputs
-        self._pieces: list[tuple[Runner, set[str]]] = []
-        start = size = 0
-        for end, node in enumerate(net.nodes, 1):
-            size += sum(math.prod(net.shape(name)) for name in node.output if name)
-            if size >= PIECE_ELEMENTS or end == len(net.nodes):
-                nodes = net.nodes[start:end]
-                piece = net.part(nodes, [name for node in nodes for name in node.output if name])
-                self._pieces.append((Runner(piece), {name for n in net.nodes[end:] for name in n.input}))
-                start, size = end, 0
+        self._net = net
+        self._runners = [Runner(net.part([node], filter(None, node.output))) for node in net.nodes]
+        last_use = {
+            name: index for index, node in enumerate(net.nodes) for name in (*node.input, *node.output)
+        }
+        self._spent: list[list[str]] = [[] for _ in net.nodes]
+        for name, index in last_use.items():
+            if name in net.types and name not in net.outputs:
+                self._spent[index].append(name)
 
     def __call__(self, feed: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-        live = {name: feed[name] for name in self._inputs}
-        yield from live.items()
-        for runner, needed in self._pieces:
-            made = runner(live)
+        yield from ((name, feed[name]) for name in self._net.inputs)
+        for _, _, made in self.steps(feed):
             yield from made.items()
-            live = {name: value for name, value in (live | made).items() if name in needed}
-            del made
+
+    def steps(
+        self, tensors: Mapping[str, np.ndarray], start: int = 0
+    ) -> Iterator[tuple[int, Tensors, Tensors]]:
+        """For each node: its index, the tensors alive before it, and those that it makes."""
+        live = dict(tensors)
+        for index in range(start, len(self._runners)):
+            made = self._runners[index](live)
+            yield index, live, made
+            live |= made
+            for name in self._spent[index]:
+                del live[name]
+
+    def finish(self, tensors: Mapping[str, np.ndarray], start: int = 0) -> Tensors:
+        """The net's outputs, from the tensors that are alive before node `start`."""
+        outputs = dict(tensors)
+        for _, _, made in self.steps(tensors, start):
+            outputs |= {name: values for name, values in made.items() if name in self._net.outputs}
+        return {name: outputs[name] for name in self._net.outputs if name not in self._net.constants}
 
 
 def energy(values: np.ndarray) -> float:

@@ -1,0 +1,158 @@
+"""`precision: auto`: the narrowest mix of precisions that reaches a target on the emulator."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+
+from htpforge.api import OptionError
+from htpforge.qnn.emulator import emulate
+from htpforge.qnn.lowering import lower
+from htpforge.quant import ops
+from htpforge.quant.assign import Grids
+from htpforge.quant.export import simulated, to_qdq
+from htpforge.quant.grid import Grid
+from htpforge.quant.recipes import Calibrator, Quantized
+from htpforge.quant.run import Runner, Tensors, worst_sqnr
+from htpforge.quant.scheme import PRECISIONS, Scheme
+from htpforge.quant.sensitivity import Probe, noise_of
+
+MARGIN_DB = 3  # asked of the simulation on top of the target: other samples will score a little differently
+SIMULATED_SAMPLES = 48
+EMULATED_SAMPLES = 6
+PROBED_SAMPLES = 6
+TRIES = (1, 1 / 3, 1 / 10, 1 / 40)  # shares of the noise that the estimates say can be afforded
+
+
+def widen_to_target(
+    calibrator: Calibrator, scheme: Scheme, target_db: float, max_weight_bits: int
+) -> Quantized:
+    """`scheme` is w8a8, but for the layers that the user has set. Those stay as they are."""
+    search = _Search(calibrator, scheme, 10 ** (-(target_db + MARGIN_DB) / 10))
+    confirmed: dict[int, float] = {}
+
+    def reaches_target(candidate: Quantized) -> bool:
+        if id(candidate) not in confirmed:
+            confirmed[id(candidate)] = _emulated_sqnr(calibrator, candidate)
+        return confirmed[id(candidate)] >= target_db
+
+    for candidate, noise in search.candidates(max_weight_bits):
+        if noise <= search.goal and reaches_target(candidate):
+            return candidate
+    if reaches_target(candidate):  # the widest needs no margin
+        return candidate
+    fixes = ["lower `target_sqnr_db`"]
+    fixes += ["set `max_weight_bits: 16`"] if max_weight_bits == 8 else ["try `precision: fp16`"]
+    fixes += ["use `recipe: accurate`"] if calibrator.recipe == "fast" else []
+    raise OptionError(
+        "target_sqnr_db",
+        f"{target_db:g} dB is out of reach: with every layer at w{max_weight_bits}a16, the emulator gives "
+        f"{confirmed[id(candidate)]:.1f} dB on the calibration samples.",
+        f"You can {', or '.join(fixes)}.",
+    )
+
+
+def _emulated_sqnr(calibrator: Calibrator, candidate: Quantized) -> float:
+    feeds = list(calibrator.spare.spread(EMULATED_SAMPLES))
+    calibrator.progress("confirming on the emulator", 0, 1)
+    results = emulate(lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model"), feeds)
+    calibrator.progress("confirming on the emulator", 1, 1)
+    sqnr = worst_sqnr(zip(map(Runner(calibrator.net), feeds), results, strict=True))
+    print(f"On the emulator, {len(feeds)} calibration samples give {sqnr:.1f} dB.")
+    return sqnr
+
+
+class _Search:
+    """Noise is a share of the signal's energy. That of separate roundings roughly adds up."""
+
+    def __init__(self, calibrator: Calibrator, scheme: Scheme, goal: float) -> None:
+        self.calibrator, self.net, self.scheme, self.goal = calibrator, calibrator.net, scheme, goal
+        self.built: dict[frozenset[object], tuple[Quantized, float]] = {}
+
+    def candidates(self, max_weight_bits: int) -> Iterator[tuple[Quantized, float]]:
+        """Ever wider candidates with their simulated noise. The last is the widest that is allowed."""
+        everything = self.net.activations
+        narrow, narrow_noise = self.build((), ())
+        yield narrow, narrow_noise
+        wide, floor = self.build(everything, ())
+        if floor < self.goal or max_weight_bits == 16:
+            of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
+        if floor < self.goal:
+            for share in TRIES:
+                yield self.build(_beyond(of_tensors, share * (self.goal - floor)), ())
+        yield wide, floor
+        if max_weight_bits == 16:
+            of_weights = self.estimate(wide, self.weight_probes(wide), floor)
+            sizes = {name: self.net.constants[name].size for name in of_weights}
+            for share in TRIES:
+                tensors = _beyond(of_tensors, share * self.goal / 8)
+                yield self.build(tensors, _beyond(of_weights, share * self.goal * 0.75, sizes))
+            yield self.build(everything, self.net.constants)
+
+    def build(self, tensors: Collection[str], weights: Collection[str]) -> tuple[Quantized, float]:
+        net = self.net
+        heavy = {node.name for node in net.nodes if any(name in weights for name in node.input)}
+        wide = heavy | {node.name for node in net.nodes if set(tensors) & {*node.input, *node.output}}
+        for node in net.nodes:  # a lone narrow layer would only add conversions
+            neighbours = [net.writer[name] for name in node.input if name in net.writer]
+            neighbours += [reader for name in node.output if name for reader in net.readers[name]]
+            if neighbours and all(neighbour.name in wide for neighbour in neighbours):
+                wide.add(node.name)
+        layers = {name: PRECISIONS["w16a16" if name in heavy else "w8a16"] for name in wide}
+        key = frozenset(layers.items())
+        if key not in self.built:
+            scheme = replace(self.scheme, layers={**layers, **self.scheme.layers})
+            candidate = self.calibrator.quantize(scheme, may_add_ops=False)
+            sqnr = self.calibrator.sqnr(candidate, self.calibrator.spare.spread(SIMULATED_SAMPLES))
+            print(
+                f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
+                f"16-bit weights: {sqnr:.1f} dB in simulation."
+            )
+            self.built[key] = candidate, 10 ** (-max(sqnr, -100) / 10)
+        return self.built[key]
+
+    def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:
+        """Each probe's noise, scaled so that together they explain the noise that was really seen."""
+        samples = self.calibrator.samples.spread(PROBED_SAMPLES)
+        noise = noise_of(candidate.prepared.net, probes, samples, self.calibrator.progress)
+        scale = max(total, 0) / (sum(noise.values()) or math.inf)
+        return {name: value * scale for name, value in noise.items()}
+
+    def activation_probes(self, narrow: Quantized) -> dict[str, Probe]:
+        def rounding(
+            name: str, grid: Grid, run: Callable[[Tensors], Tensors]
+        ) -> Callable[[Tensors], Tensors]:
+            return lambda live: (made := run(live)) | {name: grid.round(made[name])}
+
+        net, grids = narrow.prepared.net, narrow.grids.tensors
+        probes = {name: (-1, rounding(name, grids[name], dict)) for name in net.inputs if name in grids}
+        for index, node in enumerate(net.nodes):
+            for name in filter(grids.__contains__, node.output):
+                run = Runner(net.part([node], filter(None, node.output)))
+                probes[name] = index, rounding(name, grids[name], run)
+        return probes
+
+    def weight_probes(self, wide: Quantized) -> dict[str, Probe]:
+        probes: dict[str, Probe] = {}
+        for index, node in enumerate(wide.net.nodes):
+            if ops.has_weights(wide.net, node) or (
+                node.op_type in ops.NORMS and node.input[1] in wide.net.constants
+            ):
+                grids = Grids(
+                    {name: grid for name, grid in wide.grids.tensors.items() if name == node.input[1]}
+                )
+                probes[node.input[1]] = (
+                    index,
+                    Runner(simulated(wide.net.part([node], node.output[:1]), grids)),
+                )
+        return probes
+
+
+def _beyond(noise: Mapping[str, float], allowance: float, sizes: Mapping[str, int] | None = None) -> set[str]:
+    """What has to be widened, if the least harmful (for its size) stays narrow within the allowance."""
+    widened = set()
+    for name in sorted(noise, key=lambda name: noise[name] / (sizes[name] if sizes else 1)):
+        if noise[name] <= allowance:
+            allowance -= noise[name]
+        else:
+            widened.add(name)
+    return widened

@@ -1,0 +1,108 @@
+"""Ranges for 8-bit activations that give up rare extremes for a finer step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from htpforge.quant.assign import Grids, assign
+from htpforge.quant.equalize import Prepared
+from htpforge.quant.grid import Grid, Range, snap
+from htpforge.quant.ops import possible_range
+from htpforge.quant.rounding import P
+from htpforge.quant.run import Walker
+from htpforge.samples.store import Split
+
+BINS = 1024
+VALUES = 2**15  # of each tensor, from each sample
+HEADROOM = P("HR", 2)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    span: Range
+    counts: np.ndarray
+
+    def best_range(self, caution: float) -> Range:
+        """The range of least squared error, if an error from clipping counts `caution` times."""
+        low, high = self.span
+        centres = low + (np.arange(BINS) + 0.5) * (high - low) / BINS
+        shares = self.counts / self.counts.sum()
+        fractions = np.exp2(-np.arange(33) / 8)[:, None]
+        below = np.square(np.maximum(low * fractions - centres, 0)) @ shares
+        above = np.square(np.maximum(centres - high * fractions, 0)) @ shares
+        rounding = np.square((high * fractions.T - low * fractions) / 255) / 12
+        errors = rounding + caution * (below[:, None] + above)
+        first, second = np.unravel_index(errors.argmin(), errors.shape)
+        return snap(low * fractions[first, 0], high * fractions[second, 0])
+
+
+def histograms(prepared: Prepared, grids: Grids, samples: Split) -> dict[str, Histogram]:
+    net, found = prepared.net, {}
+    for name in net.activations:
+        grid = grids.tensors.get(name)
+        if grid and grid.bits == 8 and name in prepared.measured.ranges and name not in net.outputs:
+            low, high = prepared.measured.ranges[name]
+            span = max(low, grid.range[0]), min(high, grid.range[1])
+            if span[0] < span[1]:
+                found[name] = Histogram(span, np.zeros(BINS))
+    walk = Walker(net)
+    for number, feed in enumerate(samples if found else ()):
+        for name, values in walk(feed):
+            if histogram := found.get(name):
+                stride = _stride(values.size)
+                low, high = histogram.span
+                bins = (values.ravel()[number % stride :: stride] - low) * (BINS / (high - low))
+                histogram.counts[:] += np.bincount(np.clip(bins, 0, BINS - 1).astype(np.intp), minlength=BINS)
+    return found
+
+
+def _stride(size: int) -> int:
+    """A step through a tensor that has no factor in common with its dimensions."""
+    stride = size // VALUES + 1
+    while np.gcd(stride, size) > 1:
+        stride += 1
+    return stride
+
+
+def clipped(prepared: Prepared, found: Mapping[str, Histogram], caution: float) -> Prepared:
+    ranges = prepared.measured.ranges | {name: found[name].best_range(caution) for name in found}
+    return replace(prepared, measured=replace(prepared.measured, ranges=ranges))
+
+
+def aligned(prepared: Prepared) -> Prepared:
+    """Give the sum of a tensor and a constant that tensor's step, so that it is not rounded a second time.
+
+    The constant moves to a whole number of steps. The next layer's bias makes up for that.
+    """
+    net, scheme = prepared.net, prepared.scheme
+    grids, pins = assign(net, scheme, prepared.measured), dict(scheme.grids)
+    for node in net.nodes:
+        constants = [name for name in node.input if net.is_float_constant(name)]
+        if node.op_type != "Add" or len(constants) != 1 or scheme.of(node).activations != 8:
+            continue
+        (constant,), result = constants, node.output[0]
+        source = grids.read(node, next(name for name in node.input if name != constant))
+        own, values = grids.tensors[result], net.constants[constant]
+        if source is None or scheme.is_pinned(result) or constant in pins:
+            continue
+        step = source.scales[0]
+        below = int(np.ceil(-values.min(initial=0) / step))
+        if 0.7 < own.scales[0] / step < 1.15 and below + values.max(initial=0) / step <= 255:
+            zero = source.zero_points[0] - round(float(values.min()) / step)
+            pins[result] = Grid.of(
+                "uint8", step, np.clip(min(zero, np.ceil(-own.range[0] / step) + 1), 0, 255)
+            )
+            pins[constant] = Grid.of("uint8", step, below)
+    return replace(prepared, scheme=replace(scheme, grids=pins))
+
+
+def with_headroom(prepared: Prepared) -> Prepared:
+    """Widen the ranges of 16-bit activations. They can spare a bit, and new inputs will pass the old extremes."""
+    net, ranges = prepared.net, dict(prepared.measured.ranges)
+    for name, (low, high) in ranges.items():
+        users = [net.writer[name], *net.readers[name]] if name in net.writer else []
+        if users and all(prepared.scheme.of(node).activations == 16 for node in users):
+            least, greatest = possible_range(net, users[0])
+            ranges[name] = min(low, max(low * HEADROOM, least)), max(high, min(high * HEADROOM, greatest))
+    return replace(prepared, measured=replace(prepared.measured, ranges=ranges))

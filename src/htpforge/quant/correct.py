@@ -1,0 +1,128 @@
+"""Fitting each linear layer, in order, to the inputs that the quantized layers before it really give."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from htpforge.quant.assign import Grids, assign_constants
+from htpforge.quant.export import simulated
+from htpforge.quant.grid import WEIGHT_LIMITS, Grid
+from htpforge.quant.linear import Linear
+from htpforge.quant.net import Net, edited, operand
+from htpforge.quant.rounding import Fit, Moments, P
+from htpforge.quant.run import Progress, no_progress
+from htpforge.quant.scheme import Scheme
+from htpforge.quant.stream import Stream
+from htpforge.samples.store import Split
+
+COLUMNS = int(P("COLS", 8192))  # for each layer, from all samples together
+MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time
+FEW_INPUTS = 64
+STRETCHES = 1 + np.arange(P("NS", 12)) / 128
+
+
+def with_biases(net: Net) -> Net:
+    """The same net, with a bias of zeros on each layer that could have one and has none."""
+    out = net.copy()
+    for index, node in enumerate(net.nodes):
+        if (layer := Linear.of(net, node)) and node.op_type != "MatMul" and not operand(node, 2):
+            bias = out.add_constant(f"{node.input[1]}_bias", np.zeros(layer.channels, np.float32))
+            out.nodes[index] = edited(node, [*node.input[:2], bias])
+    return out
+
+
+def correct(
+    net: Net, scheme: Scheme, grids: Grids, samples: Split, *, refit: bool, progress: Progress = no_progress
+) -> tuple[Net, Grids]:
+    """New weights, biases and their grids. With `refit`, the weights also undo what upstream error they can."""
+    fitted, grids = net.copy(), grids.copy()
+    layers = [(end, layer) for end, node in enumerate(net.nodes) if (layer := Linear.of(net, node))]
+    layers = [(end, layer) for end, layer in layers if _is_free(net, scheme, layer)]
+    last_read = {name: index for index, node in enumerate(net.nodes) for name in node.input}
+
+    def part(source: Net, start: int, end: int, *also: str) -> Net:
+        nodes = source.nodes[start:end]
+        made = [name for node in nodes for name in node.output if name]
+        return source.part(nodes, [name for name in made if name in also or last_read.get(name, 0) >= end])
+
+    with closing(Stream(samples)) as exact, closing(Stream(samples)) as rough:
+        exact_at = rough_at = 0
+        for done, (end, layer) in enumerate(layers, 1):
+            exact.advance(part(net, exact_at, end + 1, layer.node.output[0]))
+            rough.advance(simulated(part(fitted, rough_at, end), grids, rounded_inputs=net.writer))
+            exact_at, rough_at = end + 1, end
+            moments = _observe(net, grids, layer, exact, rough, len(samples))
+            _fit(fitted, scheme, grids, layer, moments, refit)
+            needed = {name for name, index in last_read.items() if index >= end}
+            exact.keep_only(needed)
+            rough.keep_only(needed)
+            progress("fitting weights", done, len(layers))
+    return fitted, grids
+
+
+def _is_free(net: Net, scheme: Scheme, layer: Linear) -> bool:
+    weights = layer.node.input[1]
+    is_small = net.constants[weights].size // layer.channels <= MAX_INPUTS
+    return is_small and scheme.of(layer.node).weights > 0 and weights not in scheme.grids
+
+
+def _observe(net: Net, grids: Grids, layer: Linear, exact: Stream, rough: Stream, count: int) -> Moments:
+    node, moments = layer.node, Moments()
+    matrices = layer.matrices(net.constants[node.input[1]])
+    bias = net.constants[node.input[2]].reshape(layer.groups, -1, 1) if operand(node, 2) else 0
+    grid = grids.read(node, node.input[0])
+    is_rounded = node.input[0] in net.writer and (node.name, node.input[0]) not in grids.reads
+    wanted = COLUMNS // 2 if layer.groups > 1 else max(COLUMNS, 8 * matrices.shape[2])
+    random = np.random.RandomState(0)  # the one generator whose stream NumPy promises to keep
+    batch: list[tuple[np.ndarray, np.ndarray]] = []
+    pairs = zip(rough.read(node.input[0]), exact.read(node.output[0]), strict=True)
+    for number, (source, output) in enumerate(pairs, 1):
+        edges = np.linspace(0, layer.positions, min(layer.positions, wanted // count + 1) + 1).astype(int)
+        positions = random.randint(edges[:-1], edges[1:])
+        columns = layer.columns(source, positions)
+        if grid and not is_rounded:
+            columns = grid.round(columns)
+        batch.append((columns, layer.results(output, positions)))
+        if (
+            len(batch) * len(positions) >= 256 or number == count
+        ):  # thin products waste their time on adding up
+            columns, results = (np.concatenate(arrays, axis=2) for arrays in zip(*batch, strict=True))
+            moments.add(columns, results - bias - matrices @ columns)
+            batch.clear()
+    return moments
+
+
+def _fit(net: Net, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments, refit: bool) -> None:
+    weights, bias = layer.node.input[1], operand(layer.node, 2)
+    fit = Fit(moments, has_bias=bool(bias))
+    original = layer.matrices(net.constants[weights])
+    ideal = original + fit.correction() if refit else original.astype(np.float64)
+    net.constants[weights] = layer.weights(ideal)
+    assign_constants(net, scheme, grids, layer.node)
+    rounded, grid = _round(fit, ideal, grids.tensors[weights])
+    net.constants[weights] = layer.weights(rounded)
+    if bias:
+        net.constants[bias] = (net.constants[bias] + fit.bias_correction(rounded - original)).astype(
+            np.float32
+        )
+    assign_constants(net, replace(scheme, grids={weights: grid}), grids, layer.node)
+
+
+def _round(fit: Fit, ideal: np.ndarray, grid: Grid) -> tuple[np.ndarray, Grid]:
+    """A row of few weights, as in a depthwise convolution, tries several scales: some suit it far better."""
+    groups, rows, inputs = ideal.shape
+    stretches = STRETCHES if grid.axis is not None and inputs <= FEW_INPUTS else STRETCHES[:1]
+    scales = np.broadcast_to(grid.scales, groups * rows).reshape(groups, 1, rows) * stretches[:, None]
+    scales = scales.astype(np.float32).astype(np.float64)
+    limit = WEIGHT_LIMITS[grid.bits]
+    low, high = (
+        (-limit, limit) if grid.dtype[0] == "i" else np.array([0, 2**grid.bits - 1]) - grid.zero_points[0]
+    )
+    whole, loss = fit.round((ideal[:, None] / scales[..., None]).reshape(groups, -1, inputs), low, high)
+    best = (loss.reshape(scales.shape) * scales**2).argmin(1)[:, None]
+    scales = np.take_along_axis(scales, best, 1)[:, 0]
+    whole = np.take_along_axis(whole.reshape(groups, -1, rows, inputs), best[..., None], 1)[:, 0]
+    if grid.axis is not None:
+        grid = Grid.of(grid.dtype, scales, 0, grid.axis)
+    return whole * scales[..., None], grid

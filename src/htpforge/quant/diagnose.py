@@ -1,0 +1,114 @@
+"""Where a quantized model's error arises, by simulation on the CPU."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import NodeProto
+
+from htpforge.quant.assign import needed_range
+from htpforge.quant.equalized import read_factors
+from htpforge.quant.grid import Grid
+from htpforge.quant.net import Net, attribute, edited
+from htpforge.quant.qdq import QDQ, grid_of, is_quantized
+from htpforge.quant.ranges import Measured
+from htpforge.quant.run import Runner, Tensors, Walker, decibels, energy
+from htpforge.samples.store import Split
+
+SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """SQNRs at a layer's output, in dB. Infinity means no error of that kind.
+
+    cumulative_db:  with everything before it quantized too.
+    weights_db:     from its own quantized constants alone.
+    activations_db: from rounding its output alone.
+    """
+
+    node: str
+    op_type: str
+    tensor: str
+    cumulative_db: float
+    weights_db: float
+    activations_db: float
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A node of the static model, as the QDQ model has it."""
+
+    node: NodeProto
+    result: str  # the QDQ model's tensor that its readers get
+    grid: Grid | None
+    with_weights: Runner | None  # the node alone, with its quantized constants
+
+
+def layer_errors(static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split) -> list[LayerError]:
+    """One entry for each layer with a float output, in order; none if `qdq` was not quantized from `static`."""
+    exact, rough, factors = Net.of(static), Net.of(qdq), read_factors(qdq)
+    if is_quantized(exact) or not is_quantized(rough):
+        return []
+    twins = {node.name: node for node in rough.nodes}
+    layers = {
+        index: _layer(exact, rough, node, twins[node.name])
+        for index, node in enumerate(exact.nodes)
+        if node.name in twins and exact.is_activation(node.output[0])
+    }
+    walk_exact, walk_rough = Walker(exact), Walker(rough)
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
+    for feed in samples.spread(SAMPLES):
+        rough_tensors = walk_rough(feed)
+        for index, live, made in walk_exact.steps(feed):
+            if not (layer := layers.get(index)):
+                continue
+            name = layer.node.output[0]
+            expected, factor = made[name], factors.get(name, 1)
+            cumulative = next(values for found, values in rough_tensors if found == layer.result) / factor
+            from_weights = from_rounding = expected
+            if run := layer.with_weights:
+                scaled: Tensors = {
+                    key: live[key] * factors[key] if key in factors else live[key] for key in run.inputs
+                }
+                from_weights = run(scaled)[name] / factor
+            if layer.grid:
+                from_rounding = layer.grid.round(expected * factor) / factor
+            # What the readers cannot tell apart is saturated on purpose, and is no error.
+            ends = needed_range(exact, Measured(), name, layer.grid.bits if layer.grid else 16)
+            wanted, *others = (np.clip(v, *ends) for v in (expected, cumulative, from_weights, from_rounding))
+            if (reader := exact.only_reader(name)) and reader.op_type == "Softmax":
+                wanted, *others = _near_peak(reader, [wanted, *others])
+            sums[index] += [energy(wanted), *(energy(wanted - values) for values in others)]
+    errors = []
+    for index, (signal, *noises) in sums.items():
+        node = layers[index].node
+        errors.append(
+            LayerError(node.name, node.op_type, node.output[0], *(decibels(signal, n) for n in noises))
+        )
+    return errors
+
+
+def _near_peak(softmax: NodeProto, logits: list[np.ndarray]) -> list[np.ndarray]:
+    """Only the logits within reach of their row's maximum count."""
+    counts = logits[0] > logits[0].max(attribute(softmax, "axis", -1), keepdims=True) - 8
+    return [values[counts] for values in logits]
+
+
+def _layer(exact: Net, rough: Net, node: NodeProto, twin: NodeProto) -> _Layer:
+    result, grid = twin.output[0], None
+    reader = rough.only_reader(result)
+    if reader and reader.op_type == "QuantizeLinear":
+        result, grid = rough.readers[reader.output[0]][0].output[0], grid_of(rough, reader)
+    constants, inputs = {}, list(node.input)
+    for index, name in enumerate(twin.input):
+        source = rough.writer.get(name)
+        if source and source.op_type in QDQ and source.input[0] in rough.constants:
+            constants[name] = grid_of(rough, source).dequantize(rough.constants[source.input[0]])
+            inputs[index : index + 1] = [name]
+    if not constants:
+        return _Layer(node, result, grid, None)
+    alone = exact.copy()
+    alone.constants |= constants
+    return _Layer(node, result, grid, Runner(alone.part([edited(node, inputs)], node.output[:1])))

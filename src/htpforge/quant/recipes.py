@@ -1,0 +1,130 @@
+"""The recipes: from a float net and a scheme to the constants and grids of a quantized one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from htpforge.quant.assign import Grids, assign
+from htpforge.quant.channels import find_strands
+from htpforge.quant.clipping import aligned, clipped, histograms, with_headroom
+from htpforge.quant.correct import correct, with_biases
+from htpforge.quant.equalize import Prepared, equalize
+from htpforge.quant.export import simulated
+from htpforge.quant.net import Net
+from htpforge.quant.ranges import measure
+from htpforge.quant.rounding import P
+from htpforge.quant.run import Progress, Runner, worst_sqnr
+from htpforge.quant.scheme import Scheme
+from htpforge.quant.sensitivity import noise_of
+from htpforge.samples.store import Split, evenly_spaced
+
+FITTING_SAMPLES = int(P("FS", 40))
+CHECKING_SAMPLES = 16
+OPENED_SHARE = 0.06  # of the model's ops: how many HardSwish may become two
+
+
+@dataclass(frozen=True)
+class Quantized:
+    prepared: Prepared  # the float net that it stands for
+    net: Net
+    grids: Grids
+
+    @classmethod
+    def plain(cls, prepared: Prepared) -> "Quantized":
+        return cls(prepared, prepared.net, assign(prepared.net, prepared.scheme, prepared.measured))
+
+    def activations_only(self) -> "Quantized":
+        tensors = {name: grid for name, grid in self.grids.tensors.items() if name not in self.net.constants}
+        return replace(self, grids=Grids(tensors, self.grids.reads))
+
+
+class Calibrator:
+    """Measures a net once, and then quantizes it under any number of schemes.
+
+    Weights are fitted on some of the calibration samples, and candidates are compared on others.
+    """
+
+    def __init__(self, net: Net, scheme: Scheme, samples: Split, recipe: str, progress: Progress) -> None:
+        self.net, self.samples, self.recipe, self.progress = net, samples, recipe, progress
+        self.fitting, self.spare = _divide(samples)
+        axes = {}
+        if recipe == "accurate":
+            strands = find_strands(net, scheme, [node.name for node in net.nodes])
+            axes = {name: channels.axis for name, channels in strands.items()}
+        self.measured = measure(net, samples, axes, progress)
+        self._float = Runner(net)
+
+    def sqnr(self, candidate: Quantized, samples: Split) -> float:
+        """Of the worst output, by simulation."""
+        run = Runner(simulated(candidate.net, candidate.grids))
+        return worst_sqnr((self._float(feed), run(feed)) for feed in samples)
+
+    def quantize(self, scheme: Scheme, *, may_add_ops: bool = True) -> Quantized:
+        plain = Quantized.plain(Prepared(self.net, scheme, self.measured))
+        if self.recipe == "fast":
+            return plain
+        is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
+        prepared = replace(plain.prepared, net=with_biases(self.net))
+        prepared = self._for_8_bits(prepared, may_add_ops) if is_narrow else with_headroom(prepared)
+        start = Quantized.plain(prepared)
+        fitted = correct(
+            start.net, prepared.scheme, start.grids, self.fitting, refit=is_narrow, progress=self.progress
+        )
+        candidates = {"min-max": plain, "fitted weights": Quantized(prepared, *fitted)}
+        return self._best(candidates, self.spare.spread(CHECKING_SAMPLES))
+
+    def _for_8_bits(self, plain: Prepared, may_add_ops: bool) -> Prepared:
+        """Equalise the channels and fit the ranges, as far as that helps."""
+        samples = self.samples.spread(min(CHECKING_SAMPLES, max(len(self.samples) // 2, 4)))
+        equalized = equalize(plain, P("ST", 1), self._worth_opening(plain) if may_add_ops else ())
+        counted = histograms(
+            equalized, Quantized.plain(equalized).grids, self.samples.spread(FITTING_SAMPLES)
+        )
+        choices = {
+            "min-max ranges": plain,
+            "equalised": equalized,
+            "equalised, least-squares ranges": clipped(equalized, counted, P("CAU", 1)),
+        }
+        candidates = {
+            name: Quantized.plain(with_headroom(choice)).activations_only()
+            for name, choice in choices.items()
+        }
+        return aligned(self._best(candidates, samples).prepared)
+
+    def _worth_opening(self, plain: Prepared) -> list[str]:
+        """The few 8-bit HardSwish nodes that cause most of the error of them all."""
+        net, grids = plain.net, Quantized.plain(plain).grids
+        probes = {
+            node.name: (index, Runner(simulated(net.part([node], node.output), grids)))
+            for index, node in enumerate(net.nodes)
+            if node.op_type == "HardSwish"
+            and plain.scheme.of(node).activations == 8
+            and node.output[0] in self.measured.channels
+        }
+        if not probes:
+            return []
+        noise = noise_of(net, probes, self.fitting.spread(min(4, len(self.fitting) // 6 + 1)), self.progress)
+        ranked = sorted(noise, key=lambda name: -noise[name])[: round(OPENED_SHARE * len(net.nodes))]
+        return [name for name in ranked if noise[name] > P("OT", 1e-3) * sum(noise.values())]
+
+    def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:
+        scores = {name: self.sqnr(candidate, samples) for name, candidate in candidates.items()}
+        best = max(scores, key=lambda name: scores[name])
+        listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
+        print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")
+        return candidates[best]
+
+
+def _divide(samples: Split) -> tuple[Split, Split]:
+    """The samples to fit weights on, and the rest. A handful are too few to divide, and serve as both."""
+    if len(samples) < 5:
+        return samples, samples
+    count = max(len(samples) // 5, len(samples) - FITTING_SAMPLES)
+    spare = {len(samples) - 1 - index for index in evenly_spaced(len(samples), count)}
+
+    def pick(is_spare: bool) -> Split:
+        kept = [index for index in range(len(samples)) if (index in spare) == is_spare]
+        return Split(
+            samples.input_names, [samples.files[i] for i in kept], [samples.sources[i] for i in kept]
+        )
+
+    return pick(False), pick(True)

@@ -1,0 +1,89 @@
+"""The arithmetic of fitting one layer: least squares, then rounding that makes up for its own errors.
+
+Every array has the layer's groups as its first axis. The rounding is GPTQ's (Frantar et al., 2022).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+BLOCK = 32
+import os
+
+
+def P(n, d):
+    return float(os.environ.get(n, d))
+
+
+@dataclass
+class Moments:
+    """Sums over columns x of a layer's quantized inputs, and the errors e that its float weights make on them."""
+
+    count: int = 0
+    x: np.ndarray | float = 0.0
+    e: np.ndarray | float = 0.0
+    xx: np.ndarray | float = 0.0
+    ex: np.ndarray | float = 0.0
+
+    def add(self, columns: np.ndarray, errors: np.ndarray) -> None:
+        rows = columns.swapaxes(1, 2)
+        self.count += columns.shape[2]
+        self.x += columns.sum(2, np.float64, keepdims=True)
+        self.e += errors.sum(2, np.float64, keepdims=True)
+        self.xx += (columns @ rows).astype(np.float64)
+        self.ex += (errors @ rows).astype(np.float64)
+
+
+class Fit:
+    """What a layer's inputs say about its weights. With a bias, that takes care of the means."""
+
+    def __init__(self, moments: Moments, *, has_bias: bool) -> None:
+        self._mean_input = np.asarray(moments.x) / moments.count
+        self._mean_error = np.asarray(moments.e) / moments.count
+        gram, self._cross = np.asarray(moments.xx) / moments.count, np.asarray(moments.ex) / moments.count
+        power = np.einsum("gii->gi", gram).copy()
+        if has_bias:
+            gram -= self._mean_input * self._mean_input.swapaxes(1, 2)
+            self._cross -= self._mean_error * self._mean_input.swapaxes(1, 2)
+        # The fewer columns there are for each weight, the less their correlations are to be trusted.
+        diagonal = np.einsum("gii->gi", gram)
+        doubt = P("D0", 0.003) + P("D1", 1) * power.shape[1] / moments.count
+        self._ridge = (
+            doubt * (diagonal + P("D2", 0.1) * diagonal.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
+        )
+        diagonal += self._ridge
+        self._gram = gram
+
+    def correction(self) -> np.ndarray:
+        """The change of the weights that best undoes the errors made upstream."""
+        gram = self._gram.copy()
+        np.einsum("gii->gi", gram)[...] += P("D3", 3) * self._ridge
+        return np.linalg.solve(gram, self._cross.swapaxes(1, 2)).swapaxes(1, 2)
+
+    def bias_correction(self, change: np.ndarray) -> np.ndarray:
+        """The change of the bias that leaves no mean error, once the weights have changed by `change`."""
+        return (self._mean_error - change @ self._mean_input).ravel()
+
+    def round(self, steps: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whole numbers for weights given in steps, and the squared error that each row then makes.
+
+        Inputs are taken from the strongest down, and the weights still to come absorb each one's error.
+        """
+        order = np.argsort(-np.einsum("gii->gi", self._gram).mean(0), kind="stable")
+        gram = self._gram[:, order][:, :, order]
+        # gram = U U^T, with U upper triangular
+        upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
+        pivots = np.einsum("gii->gi", upper)
+        feedback = np.ascontiguousarray((upper / pivots[:, None, :]).swapaxes(1, 2))
+        wanted = np.ascontiguousarray(steps[:, :, order].swapaxes(1, 2))
+        errors, loss = np.zeros_like(wanted), np.zeros(steps.shape[:2])
+        for start in range(0, len(order), BLOCK):
+            block = slice(start, start + BLOCK)
+            carried = wanted[:, block] + feedback[:, block, :start] @ errors[:, :start]
+            for index in range(start, min(start + BLOCK, len(order))):
+                recent = feedback[:, index, None, start:index] @ errors[:, start:index]
+                target = carried[:, index - start] + recent[:, 0]
+                whole = np.clip(np.rint(target), low, high)
+                errors[:, index] = wanted[:, index] - whole
+                loss += np.square((target - whole) * pivots[:, index, None])
+        return np.rint(wanted - errors).swapaxes(1, 2)[:, :, np.argsort(order)], loss
