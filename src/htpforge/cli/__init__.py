@@ -21,6 +21,7 @@ COMMANDS = {
     "align": "give a float model the inputs and outputs of its QNN graph",
     "check": "verify a release bundle",
     "diff": "compare two release bundles",
+    "freeze": "keep the current calibrations in the repo, for every CPU to build from",
     "reproduce": "rebuild from nothing in another folder, and compare",
 }
 

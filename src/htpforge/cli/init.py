@@ -1,0 +1,159 @@
+"""`htpforge init MODEL --soc SOC --samples FOLDER`: write a working model repo."""
+
+import argparse
+import os
+import re
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from htpforge.errors import UserError
+from htpforge.pipeline.planner import make_plan
+from htpforge.qnn.socs import find_soc
+from htpforge.samples import arrays, images
+from htpforge.samples.inference_yml import read_preprocess
+from htpforge.samples.reader import Reader
+from htpforge.sources.archives import unpacked
+from htpforge.sources.remote import fetch, parse_source
+from htpforge.starter import files
+from htpforge.starter.model import Model, Shape, choose_shapes, dig, read_model
+
+_GUESS = {"resize": "stretch", "mean": 0.5, "std": 0.5}
+_GUESSED = "CHECK `preprocess`: it is a guess. It must be what the model was trained with."
+
+
+class _PrintSchema(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(files.schema_text(), end="")
+        parser.exit()
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a Paddle model's folder or archive, an ONNX file, or a pinned URL of one")
+    add("--soc", required=True, nargs="+", action="extend", help="the chips, as `htpforge socs` lists them")
+    add("--samples", required=True, metavar="FOLDER", help="real inputs: images, .npy or .npz files")
+    add("--shape", action="append", default=[], metavar="[INPUT=]1x3x48x320", help="an input's shape")
+    add("--preprocess", metavar="YAML", help="the samples stage's option, such as '{resize: pad, mean: 0.5}'")
+    add("--name", help="the release's name (default: the model's)")
+    add("--into", type=Path, default=Path(), metavar="FOLDER", help="where to write (default: here)")
+    add("--schema", action=_PrintSchema, nargs=0, help=f"only print {files.SCHEMA_FILE}, to renew it")
+
+
+def run(args: argparse.Namespace) -> None:
+    root = Path(os.path.realpath(args.into))
+    files.refuse_if_taken(args.into)
+    socs = list(dict.fromkeys(find_soc(name).name for word in args.soc for name in word.split(",") if name))
+    model, location = _open_model(args.model, root)
+    has_images, sampled = _look_at_samples(Path(args.samples), root, list(model.inputs))
+    shapes = choose_shapes(model, _parse_shapes(args.shape, list(model.inputs)), sampled)
+    config = model.config_file and _from_root(model.config_file, root)
+    preprocess, note = (
+        _preprocess(args.preprocess, model, config) if has_images or args.preprocess else (None, "")
+    )
+    name = args.name or _name_of(model, args.model)
+    text = files.render_pipeline(
+        name=name,
+        socs=socs or [find_soc("").name],
+        is_paddle=model.is_paddle,
+        model=location,
+        shapes=shapes,
+        samples=_from_root(Path(args.samples), root),
+        preprocess=preprocess,
+        preprocess_note=note,
+        precision="keep" if model.quantized else "w8a16",
+        config=config,
+    )
+    try:
+        make_plan(root, text.encode(), {})
+    except UserError as error:
+        raise UserError(f"Nothing was written, since the pipeline would not work:\n{error}") from None
+    print(*files.write_repo(root, text), sep="\n")
+    inputs = ", ".join(f"{input_name} {'x'.join(map(str, shape))}" for input_name, shape in shapes.items())
+    print(f"\n{name}: {inputs}, for {', '.join(socs)}.", *filter(None, [note]), sep="\n")
+    change = "" if root == Path.cwd() else f"cd {shlex.quote(str(args.into))} && "
+    print(f"Next: {change}doit")
+
+
+def _open_model(given: str, root: Path) -> tuple[Model, str]:
+    """The model, and how the pipeline names it."""
+    if "://" in given:
+        with tempfile.TemporaryDirectory(prefix="htpforge-") as folder:
+            model = read_model(fetch(parse_source(given), Path(folder)))
+        return Model(model.is_paddle, model.inputs, None, None, model.config_text, model.quantized), given
+    path = Path(given)
+    model = read_model(path)
+    # A folder that holds the repo would change with every build, so one of its files stands for it.
+    by_file = not path.exists() or root.is_relative_to(path.resolve())
+    return model, _from_root(model.graph if by_file and model.graph else path, root)
+
+
+def _from_root(path: Path, root: Path) -> str:
+    """Relative to the repo, unless it was given as an absolute path that lies elsewhere."""
+    full = Path(os.path.abspath(path))
+    if path.is_absolute() and not full.is_relative_to(root):
+        return full.as_posix()
+    return Path(os.path.relpath(full, root)).as_posix()
+
+
+def _look_at_samples(path: Path, root: Path, inputs: list[str]) -> tuple[bool, dict[str, Shape]]:
+    """Whether there are images, and the shapes of the first arrays."""
+    if root.is_relative_to(path.resolve()):
+        raise UserError(
+            f"--samples {path} holds the repo itself.", "Put the samples in a folder of their own."
+        )
+    with unpacked(path) as folder:
+        names = [Path(sample.name) for sample in Reader([]).find(folder, path)]
+        if len(names) < 2:
+            raise UserError(f"{path} has one sample, and some must be held out.", "Give a few dozen or more.")
+        first = next((name for name in names if name.suffix.lower() in (".npy", ".npz")), None)
+        found = arrays.load_numpy(folder / first, str(path / first)) if first else {}
+    by_input = {inputs[0]: found} if isinstance(found, np.ndarray) else found
+    has_images = any(name.suffix.lower() in images.ENDINGS for name in names)
+    return has_images, {name: list(array.shape) for name, array in by_input.items()}
+
+
+def _parse_shapes(words: list[str], inputs: list[str]) -> dict[str, Shape]:
+    shapes = {}
+    for word in words:
+        name, _, sizes = word.rpartition("=")
+        if not re.fullmatch(r"\[?[0-9]+([x,] ?[0-9]+)*\]?", sizes) or (not name and len(inputs) != 1):
+            raise UserError(
+                f"--shape {word} cannot be read.", f"Write it like --shape {inputs[0]}=1x3x48x320."
+            )
+        shapes[name or inputs[0]] = [int(size) for size in re.findall(r"[0-9]+", sizes)]
+    return shapes
+
+
+def _preprocess(given: str | None, model: Model, config: str | None) -> tuple[Any, str]:
+    """The option's value, None if it needs none, and a comment on it."""
+    if given:
+        try:
+            return yaml.safe_load(given), ""
+        except yaml.YAMLError:
+            fix = "Write it like '{resize: pad, color: BGR, mean: 0.5, std: 0.5}'."
+            raise UserError(f"--preprocess {given} is not YAML.", fix) from None
+    if model.config_text is None:
+        return _GUESS, _GUESSED
+    try:
+        steps = read_preprocess(model.config_text, config or "inference.yml")
+    except UserError as error:
+        raise UserError(
+            error.message, "Give the steps with --preprocess, as a map or as FILE.py:FUNCTION."
+        ) from None
+    return (
+        None if model.is_paddle else config or steps,
+        "Images are prepared as the model's inference.yml says.",
+    )
+
+
+def _name_of(model: Model, given: str) -> str:
+    path = Path(os.path.abspath(given.partition("#")[0].partition("?")[0]))
+    stem = re.sub(r"\.(onnx|json|pd\w+|tar(\.\w+)?|tgz|zip)$", "", path.name)
+    fallback = path.parent.name if stem in ("model", "inference") and path.is_file() else stem
+    name = str(dig(model.config, "Global", "model_name") or fallback)
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "model"

@@ -1,0 +1,173 @@
+"""Putting verified binaries together: the bundle's files, and the manifest that describes them."""
+
+import hashlib
+import json
+import os
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from htpforge.errors import UserError
+from htpforge.release import provenance
+from htpforge.release.archive import write_archive
+from htpforge.sources.receipt import sha256_of
+
+MANIFEST_VERSION = 1
+MANIFEST = "manifest.json"
+CHECKSUMS = "SHA256SUMS"
+Manifest = dict[str, Any]
+_TARGET_KEYS = ("soc", "soc_id", "arch", "qnn_version", "vtcm_mb", "optimization", "backend")
+
+
+@dataclass(frozen=True)
+class Verified:
+    """One variant of a verify stage. `files` are the compile stage's outputs, by their names."""
+
+    stage: str
+    axes: Mapping[str, str]
+    files: Mapping[str, Path]
+    accuracy_file: Path
+
+    @property
+    def variant(self) -> str:
+        return "-".join(self.axes.values())
+
+    @property
+    def folder(self) -> str:
+        return f"{self.stage}/{self.variant}".rstrip("/")
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        return json.loads(self.files["info"].read_bytes())
+
+    @cached_property
+    def accuracy(self) -> dict[str, Any]:
+        return json.loads(self.accuracy_file.read_bytes())
+
+    def member(self, output: str) -> str:
+        return f"{self.folder}/{self.files[output].name}"
+
+    def members(self) -> Iterator[tuple[str, Path | bytes]]:
+        """The user's samples, which accuracy.json has pictures of, stay out of the bundle."""
+        for output, file in self.files.items():
+            if output != "unshared":  # Only the emulator needs this twin.
+                yield self.member(output), file
+        graphs = [graph | {"worst_samples": [], "layers": []} for graph in self.accuracy["graphs"]]
+        yield f"{self.folder}/accuracy.json", json_bytes(self.accuracy | {"graphs": graphs})
+
+
+def write_bundle(
+    path: Path,
+    binaries: Sequence[Verified],
+    *,
+    name: str,
+    version: str | None = None,
+    extras: Sequence[tuple[str, Path]] = (),
+    tasks: Sequence[provenance.Task] = (),
+) -> Manifest:
+    """Write the archive, and return the manifest that is in it. Each extra comes with its variant, or ""."""
+    for binary in binaries:
+        _require_passed(binary)
+    extra_files = [member for extra in extras for member in _extra_members(*extra)]
+    members = _distinct([*(member for binary in binaries for member in binary.members()), *extra_files])
+    digests = {member: _sha256(content) for member, content in members.items()}
+
+    def describe(member: str, file: Path) -> dict[str, Any]:
+        return {"path": member, "size": file.stat().st_size, "sha256": digests[member]}
+
+    manifest = {
+        "manifest_version": MANIFEST_VERSION,
+        "name": name,
+        "version": version,
+        "binaries": [_entry(b) | describe(b.member("context"), b.files["context"]) for b in binaries],
+        "files": [describe(member, file) for member, file in sorted(extra_files)],
+        "provenance": provenance.statement(name, digests, tasks),
+    }
+    text = json_bytes(manifest)
+    listed = {MANIFEST: _sha256(text), **digests}
+    checksums = "".join(f"{digest}  {member}\n" for member, digest in listed.items()).encode()
+    write_archive(path, {MANIFEST: text, CHECKSUMS: checksums, **members})
+    return manifest
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _sha256(content: Path | bytes) -> str:
+    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else sha256_of(content)
+
+
+def _require_passed(binary: Verified) -> None:
+    if "info" not in binary.files or "context" not in binary.files:
+        raise UserError(
+            f"{binary.folder}: its binary has no context.json.", "Release binaries that htp_compile made."
+        )
+    measured = binary.accuracy.get("context_sha256") == sha256_of(binary.files["context"])
+    if not measured or binary.accuracy.get("passed") is not True:
+        raise UserError(
+            f"{binary.folder}: its accuracy.json does not say that this very binary passed.",
+            "List stages with `uses: verify` in `needs`.",
+        )
+
+
+def _entry(binary: Verified) -> dict[str, Any]:
+    measured = {graph["name"]: graph for graph in binary.accuracy["graphs"]}
+    return {
+        "stage": binary.stage,
+        "variant": binary.variant,
+        "axes": dict(binary.axes),
+        **{key: binary.info[key] for key in _TARGET_KEYS},
+        "shared_weights": bool(binary.info.get("shared_weights_bytes")),
+        "graphs": [_graph(binary, graph, measured[graph["name"]]) for graph in binary.info["graphs"]],
+    }
+
+
+def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, Any]) -> dict[str, Any]:
+    own = f"wrapper.{'-'.join(graph['axes'].values())}"
+    wrapper = next((output for output in (own, "wrapper") if output in binary.files), None)
+    scores = ("name", "discrete", "sqnr_db", "cosine", "top1_agreement")
+    return {
+        **{key: graph[key] for key in ("name", "axes", "inputs", "outputs")},
+        "wrapper": wrapper and binary.member(wrapper),
+        "preprocess": measured["preprocess"],
+        "accuracy": {
+            "ran_on": binary.accuracy["ran_on"],
+            "thresholds": binary.accuracy["thresholds"],
+            "samples": measured["samples"],
+            "outputs": [{key: output[key] for key in scores} for output in measured["outputs"]],
+            "metric": measured["metric"],
+        },
+    }
+
+
+def _extra_members(variant: str, extra: Path) -> Iterator[tuple[str, Path]]:
+    """A file, or all in a folder that is not hidden, named alike whichever system saved it."""
+    if not extra.exists():
+        raise UserError(f"files: there is no {extra}.", "Check the path.")
+    found = {Path(extra.name): extra}
+    if extra.is_dir():
+        inside = (file.relative_to(extra) for file in extra.rglob("*") if file.is_file())
+        visible = [file for file in inside if not any(part.startswith(".") for part in file.parts)]
+        found = {extra.name / file: extra / file for file in visible}
+    for relative, file in found.items():
+        name = os.fsencode((variant / relative).as_posix()).decode("utf-8", "backslashreplace")
+        yield unicodedata.normalize("NFC", f"files/{name}"), file
+
+
+def _distinct(members: Sequence[tuple[str, Path | bytes]]) -> dict[str, Path | bytes]:
+    """In the order of their names, which must survive being unpacked anywhere and listed in SHA256SUMS."""
+    seen = set()
+    for member, _ in members:
+        if "\\" in member or not member.isprintable() or ".." in PurePosixPath(member).parts:
+            raise UserError(f"{member!r} cannot be a file's name in a bundle.", "Rename it.")
+        if member.casefold() in seen:
+            raise UserError(
+                f"Two files would both be {member} in the bundle.",
+                "Rename one, or list the folders that hold them in `files`.",
+            )
+        seen.add(member.casefold())
+    return dict(sorted(members))

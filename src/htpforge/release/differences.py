@@ -1,0 +1,115 @@
+"""What differs between two releases, by topic."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from htpforge.release import provenance, wording
+from htpforge.release.bundle import Manifest
+
+Facts = Iterator[tuple[str, Any]]
+
+
+def differences(old: Manifest, new: Manifest) -> dict[str, list[str]]:
+    """Lines for each topic that has any. Binaries are compared where both releases have them."""
+    before, after = _graphs(old), _graphs(new)
+    shared = [name for name in before if name in after]
+
+    def compare(facts: Callable[[Manifest], Facts]) -> list[str]:
+        return _changes(dict(facts(old)), dict(facts(new)))
+
+    def compare_graphs(facts: Callable[[wording.Entry, wording.Entry], Facts]) -> list[str]:
+        changes = {name: _changes(dict(facts(*before[name])), dict(facts(*after[name]))) for name in shared}
+        return [f"{name}: {line}" for name, lines in changes.items() for line in lines]
+
+    found = {
+        "Release": compare(lambda manifest: ((key, manifest[key]) for key in ("name", "version"))),
+        "Binaries": [f"removed {name}" for name in before if name not in after]
+        + [f"added {name}" for name in after if name not in before]
+        + compare_graphs(_target),
+        "Interface": compare_graphs(_interface),
+        "Size": list(_sizes(old, new)),
+        "Accuracy": compare_graphs(_accuracy),
+        "Files": compare(lambda manifest: ((each["path"], each["sha256"]) for each in manifest["files"])),
+        "Tools": _changes(provenance.tools_in(old), provenance.tools_in(new)),
+        "Sources": _changes(provenance.sources_in(old), provenance.sources_in(new)),
+        "Options": compare(_options),
+    }
+    if old != new and not any(found.values()):
+        found["Provenance"] = ["the same binaries came by way of other intermediate files"]
+    return {topic: lines for topic, lines in found.items() if lines}
+
+
+def _graphs(manifest: Manifest) -> dict[str, tuple[wording.Entry, wording.Entry]]:
+    return {
+        f"{wording.label(binary)} {'-'.join(graph['axes'].values())}".strip(): (binary, graph)
+        for binary in manifest["binaries"]
+        for graph in binary["graphs"]
+    }
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    def shown(facts: Mapping[str, Any], key: str) -> str:
+        value = facts.get(key)
+        if isinstance(value, str):
+            return value[:12] if len(value) == 64 and value.isalnum() else value
+        return "none" if value is None else json.dumps(value)
+
+    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return [f"{key}: {shown(old, key)} -> {shown(new, key)}" for key in keys]
+
+
+def _target(binary: wording.Entry, graph: wording.Entry) -> Facts:
+    for key in (
+        "soc",
+        "arch",
+        "qnn_version",
+        "vtcm_mb",
+        "optimization",
+        "backend",
+        "shared_weights",
+        "sha256",
+    ):
+        yield key, binary[key]
+
+
+def _interface(binary: wording.Entry, graph: wording.Entry) -> Facts:
+    yield "graph name", graph["name"]
+    for side in ("input", "output"):
+        ports = graph[f"{side}s"]
+        yield f"{side}s", ", ".join(port["name"] for port in ports)
+        for port in ports:
+            yield f"{side} {port['name']}", wording.tensor(port)
+            yield f"{side} {port['name']} encoding", port["encoding"] and wording.encoding(port)
+            yield f"{side} {port['name']} in the wrapper", port["source"]
+    for key, value in (graph["preprocess"] or {}).items():
+        yield f"preprocess.{key}", value
+
+
+def _accuracy(binary: wording.Entry, graph: wording.Entry) -> Facts:
+    accuracy = graph["accuracy"]
+    for output in accuracy["outputs"]:
+        for key in ("sqnr_db", "cosine", "top1_agreement"):
+            yield f"{output['name']} {key}", output[key]
+    if accuracy["metric"]:
+        yield accuracy["metric"]["name"], accuracy["metric"]["value"]
+    yield "samples", accuracy["samples"]["used"]
+    yield "random samples", accuracy["samples"]["random"]
+
+
+def _sizes(old: Manifest, new: Manifest) -> Iterator[str]:
+    before = {wording.label(binary): binary["size"] for binary in old["binaries"]}
+    for binary in new["binaries"]:
+        name, now = wording.label(binary), binary["size"]
+        if (then := before.get(name, now)) != now:
+            yield f"{name}: {then:,} -> {now:,} bytes ({now / max(then, 1) - 1:+.1%})"
+
+
+def _options(manifest: Manifest) -> Facts:
+    """By stage, so that a change is said once and not for each variant."""
+    values: dict[str, list[Any]] = {}
+    for task in provenance.tasks_in(manifest):
+        for option, value in {"uses": task["uses"], **task["options"]}.items():
+            if value not in values.setdefault(f"{task['stage']}.{option}", []):
+                values[f"{task['stage']}.{option}"].append(value)
+    return ((name, found[0] if len(found) == 1 else found) for name, found in values.items())

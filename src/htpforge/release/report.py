@@ -1,0 +1,64 @@
+"""report.html: one page with no script, which loads nothing."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from htpforge.release import drawings, provenance, wording
+from htpforge.release.bundle import Manifest
+
+_SHOWN_LAYERS = 5
+
+
+def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -> str:
+    """`accuracies` has the accuracy.json of each of the manifest's binaries."""
+    rows = []
+    for binary, accuracy in zip(manifest["binaries"], accuracies, strict=True):
+        measured = {graph["name"]: graph for graph in accuracy["graphs"]}
+        for graph in binary["graphs"]:
+            label = f"{wording.label(binary)} {'-'.join(graph['axes'].values())}".strip()
+            rows.append(
+                {"label": label, "binary": binary, "graph": graph, "measured": measured[graph["name"]]}
+            )
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        manifest=manifest,
+        rows=rows,
+        sections=_sections(rows),
+        stages=drawings.draw_stages(provenance.tasks_in(manifest)),
+        box_height=drawings.BOX_HEIGHT,
+        tools=provenance.tools_in(manifest),
+        sources=provenance.sources_in(manifest),
+        random=any(row["graph"]["accuracy"]["samples"]["random"] for row in rows),
+        wording=wording,
+    )
+
+
+def _sections(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Variants with the same interface and results, as chips often have, share a section."""
+    sections: list[dict[str, Any]] = []
+    for row in rows:
+        graph, measured = row["graph"], row["measured"]
+        facts = (graph["inputs"], graph["outputs"], measured)
+        section = next((known for known in sections if known["facts"] == facts), None)
+        if section is None:
+            layers = measured["layers"]
+            ranked = sorted(layers, key=lambda layer: min(layer["weights_db"], layer["activations_db"]))
+            section = {
+                "id": f"graph-{len(sections) + 1}",
+                "facts": facts,
+                "labels": [],
+                "graph": graph,
+                "measured": measured,
+                "plot": drawings.plot_layers(layers) if layers else None,
+                "worst_layers": ranked[:_SHOWN_LAYERS],
+            }
+            sections.append(section)
+        section["labels"].append(row["label"])
+        row["section"] = section["id"]
+    return sections

@@ -1,0 +1,57 @@
+"""The manifest's entries in a few words, for the report, `check` and `diff`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Entry = Mapping[str, Any]
+
+
+def size(count: int) -> str:
+    if count < 1000:
+        return f"{count} bytes"
+    return f"{count / 1e6:.2f} MB" if count >= 10**6 else f"{count / 1e3:.1f} kB"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def title(manifest: Entry) -> str:
+    return " ".join(filter(None, (manifest["name"], manifest["version"])))
+
+
+def label(binary: Entry) -> str:
+    return f"{binary['stage']}/{binary['variant']}".rstrip("/")
+
+
+def shape(port: Entry) -> str:
+    return "x".join(map(str, port["shape"])) or "scalar"
+
+
+def tensor(port: Entry) -> str:
+    layout = "" if port["layout"] in (None, "source") else f" {port['layout']}"
+    return f"{port['dtype']} {shape(port)}{layout}"
+
+
+def encoding(port: Entry) -> str:
+    found = port["encoding"]
+    return f"scale {found['scale']:.9g}, offset {found['offset']}" if found else "none"
+
+
+def lowest_sqnr(graph: Entry) -> float | None:
+    return min(
+        (each["sqnr_db"] for each in graph["accuracy"]["outputs"] if not each["discrete"]), default=None
+    )
+
+
+def lowest_agreement(graph: Entry) -> float | None:
+    found = (each["top1_agreement"] for each in graph["accuracy"]["outputs"])
+    return min((agreement for agreement in found if agreement is not None), default=None)
+
+
+def accuracy(graph: Entry) -> str:
+    sqnr, agreement, samples = lowest_sqnr(graph), lowest_agreement(graph), graph["accuracy"]["samples"]
+    figures = [] if sqnr is None else [f"{sqnr:.1f} dB"]
+    figures += [] if agreement is None else [f"top-1 {agreement:.1%}"]
+    kind = "RANDOM sample" if samples["random"] else "sample"
+    return f"{', '.join(figures)} on {counted(samples['used'], kind)}"

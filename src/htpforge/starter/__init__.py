@@ -1,0 +1,1 @@
+"""What `htpforge init` writes, and how it learns that from a model."""

@@ -1,0 +1,49 @@
+"""Pack every verified binary into one bundle, with its manifest and a report."""
+
+from htpforge import Context, Input, Output, UserError, stage
+from htpforge.schemas import load
+
+
+@stage(
+    inputs={
+        "accuracy": Input("accuracy", many=True, companions=("context",)),
+        "files": Input(optional=True, many=True),
+    },
+    outputs={
+        "bundle": Output("{name}.tar.gz", "bundle"),
+        "manifest": Output("manifest.json", "manifest"),
+        "report": Output("report.html", "report"),
+    },
+    options=load("stages/release"),
+    packages=["jinja2"],
+    gathers_all=True,
+    provenance=True,
+)
+def release(ctx: Context) -> None:
+    from htpforge.release.bundle import Verified, json_bytes, write_bundle
+    from htpforge.release.report import render_report
+
+    tasks = ctx.provenance["tasks"]
+    needed = {name for task in tasks for name in task["needs"]}
+    for task in tasks:
+        if task["uses"] == "htp_compile" and task["name"] not in needed:
+            raise UserError(
+                f"{task['name']} is not verified, so it cannot be released.",
+                f"Add a stage with `uses: verify` and `needs: [{task['stage']}]`, and need that instead.",
+            )
+    binaries = [
+        Verified(found.stage, found.axes, found.companions["context"].files, found.path)
+        for found in ctx.artifacts["accuracy"]
+    ]
+    extras = [(found.variant, file) for found in ctx.artifacts["files"] for file in found.files.values()]
+    extras += [("", file) for file in ctx.options["files"]]
+    manifest = write_bundle(
+        ctx.outputs["bundle"],
+        binaries,
+        name=ctx.provenance["name"],
+        version=ctx.options.get("version"),
+        extras=extras,
+        tasks=tasks,
+    )
+    ctx.outputs["manifest"].write_bytes(json_bytes(manifest))
+    ctx.outputs["report"].write_bytes(render_report(manifest, [b.accuracy for b in binaries]).encode())
