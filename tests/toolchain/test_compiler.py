@@ -7,7 +7,7 @@ import pytest
 from htpforge import UserError
 from htpforge.qnn.compiler import compile_graphs
 from htpforge.qnn.emulator import emulate
-from htpforge.qnn.graph import DataType, Encoding
+from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Tensor
 from support.toolchain import constant, conv_graph, feed_for
 
 
@@ -50,6 +50,23 @@ def test_a_refusal_names_the_source_node_its_types_and_the_reason():
         compile_graphs([graph], soc="SM8650")
     for part in ("Conv 'stem/conv'", "Conv2d", "SM8650", "sfixed_point_8[1, 1, 3, 4]", "Stride expected"):
         assert part in str(raised.value)
+
+
+def test_a_failure_of_the_whole_graph_is_traced_to_its_node():
+    """A softmax over three million values is valid, and fails only when the graph is prepared."""
+    wide, grid = DataType.UFIXED_POINT_16, Encoding((2.0**-16,), (0,))
+    roles = {"x": Role.INPUT, "a": Role.INTERMEDIATE, "b": Role.INTERMEDIATE, "y": Role.OUTPUT}
+    tensors = {name: Tensor(name, role, wide, (1, 1, 1, 8), grid) for name, role in roles.items()}
+    for name, role in (("logits", Role.INPUT), ("scores", Role.OUTPUT)):
+        tensors[name] = Tensor(name, role, wide, (1, 1, 1, 3_000_000), grid)
+    nodes = [
+        Node("first", "Relu", ["x"], ["a"]),
+        Node("second", "Relu", ["a"], ["b"]),
+        Node("huge", "Softmax", ["logits"], ["scores"], origin="Softmax 'head'"),
+        Node("last", "Relu", ["b"], ["y"]),
+    ]
+    with pytest.raises(UserError, match="(?s)refuses Softmax 'head'.*does not fit in 2 MB of VTCM"):
+        compile_graphs([Graph("net", tensors, nodes)], soc="QCS6490")
 
 
 def test_an_op_that_the_library_does_not_have_is_named():

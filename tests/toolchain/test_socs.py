@@ -27,7 +27,11 @@ def test_each_name_in_the_table_leads_to_its_own_row():
 
 @pytest.mark.parametrize(
     ("name", "hint"),
-    [("SM8605", "Did you mean SM8650?"), (57, "Did you mean SM8650, whose id"), ("v79", "SM8750, SXR2330P")],
+    [
+        ("SM8605", "Did you mean SM8650?"),
+        ("57", "Did you mean SM8650, whose id"),
+        ("v79", "SM8750, SXR2330P"),
+    ],
 )
 def test_an_unknown_chip_gets_a_suggestion(name, hint):
     with pytest.raises(OptionError, match="Unknown SoC") as raised:
@@ -44,7 +48,7 @@ def test_an_unknown_chip_gets_a_suggestion(name, hint):
         ({"soc": "SM8450"}, {"precision": "w16a16"}, "is v69 and has no 16-bit weights"),
         ({"soc": "SM8450"}, {"precision": "auto", "max_weight_bits": 16}, "asks for max_weight_bits: 16"),
         ({"soc": "QCS6490", "vtcm_mb": 4}, {}, "has 2 MB of VTCM, but vtcm_mb asks for 4"),
-        ({"soc": "SM8650", "arch": 73}, {}, "has HTP architecture v75, but arch says v73"),
+        ({"soc": "SM8650", "arch": "73"}, {}, "has HTP architecture v75, but arch says v73"),
     ],
 )
 def test_what_a_chip_cannot_do_is_refused_when_the_plan_is_made(options, calibration, complaint):

@@ -8,9 +8,10 @@ import numpy as np
 
 from htpforge.errors import UserError
 from htpforge.qnn.checks import check_fits, check_graph, describe_node
+from htpforge.qnn.culprit import find_culprit
 from htpforge.qnn.graph import Graph, Scalar, Tensor
-from htpforge.qnn.process import LibraryError, Worker
-from htpforge.qnn.socs import Soc, Target
+from htpforge.qnn.process import CRASH, LibraryError, Worker
+from htpforge.qnn.socs import Target
 
 
 def compile_graphs(
@@ -35,43 +36,55 @@ def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes
     for graph in graphs:
         check_graph(graph)
         check_fits(graph, target.soc)
-    settings = target.soc.id, target.vtcm_mb, target.optimization, target.share_weights
     try:
-        return worker.call("compile", [_plain_graph(graph) for graph in graphs], *settings)
+        return _compile(worker, graphs, target)
     except LibraryError as error:
-        raise _explained(error, graphs, target.soc, worker.release()) from None
+        graph = next((graph for graph in graphs if graph.name == error.subject.get("graph")), None)
+        if graph is None and error.function != CRASH:
+            raise UserError(
+                f"QNN {worker.release()} cannot compile for {target.soc.name}: {error.reasons}",
+                "A chip needs libraries that are newer than it is: upgrade onnxruntime-qnn, or `sdk`.",
+            ) from None
+        if graph is None and len(graphs) > 1:
+            raise
+        raise _explained(error, graph or graphs[0], target, worker.folder) from None
 
 
-def _explained(error: LibraryError, graphs: Sequence[Graph], soc: Soc, release: str) -> UserError:
-    graph = next((graph for graph in graphs if graph.name == error.subject.get("graph")), None)
-    if graph is None:
-        return UserError(
-            f"QNN {release} cannot compile for {soc.name}: {error.reasons}",
-            "A chip needs libraries that are newer than it is: upgrade onnxruntime-qnn, or `sdk`.",
-        )
-    node = next((node for node in graph.nodes if node.name == error.subject.get("node")), None)
-    if node is None:  # A failure in finalize names its node only in the log.
-        named = [
-            n
-            for n in graph.nodes
-            if any(f"{a}{n.name}{b}" in error.reasons for a, b in ('""', "''", "  ", " \n"))
-        ]
-        node = max(named, key=lambda n: len(n.name), default=None)
-    if node is None:
-        return UserError(
-            f"HTP cannot prepare graph {graph.name!r} for {soc.name}: {error.reasons}",
-            "Try another precision or smaller shapes; `outputs` can cut the model to find the op at fault.",
-        )
+def _compile(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes:
+    settings = target.soc.id, target.vtcm_mb, target.optimization, target.share_weights
+    return worker.call("compile", [_plain_graph(graph) for graph in graphs], *settings)
+
+
+def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Path) -> UserError:
+    failures = [error]  # The last one is that of the smallest part.
+
+    def fails_alike(part: Graph) -> bool:
+        try:
+            with Worker(libraries) as worker:
+                _compile(worker, [part], target)
+        except LibraryError as again:
+            if again.function == error.function:
+                failures.append(again)
+                return True
+        return False
 
     def types(names: list[str]) -> str:
         tensors = [graph.tensors[name] for name in names]
         return ", ".join(f"{tensor.dtype.name.lower()}{list(tensor.shape)}" for tensor in tensors)
 
-    return UserError(
-        f"HTP refuses {describe_node(node)} for {soc.name}, with inputs {types(node.inputs)} and outputs "
-        f"{types(node.outputs)}: {error.reasons}",
-        "Try another precision for that node, cut the model before it with `outputs`, or use backend: ort.",
-    )
+    node = next((node for node in graph.nodes if node.name == error.subject.get("node")), None)
+    if error.function in ("graphFinalize", CRASH):
+        node = find_culprit(graph, fails_alike)
+    what = f"graph {graph.name!r} for {target.soc.name}"
+    fix = "Try another precision or optimization level, or backend: ort."
+    if node:
+        what = f"{describe_node(node)} for {target.soc.name}, with inputs {types(node.inputs)} and outputs "
+        what += types(node.outputs)
+        fix = "Try another precision for that node or backend: ort, or cut the model there with `outputs`."
+    reasons = failures[-1].reasons
+    if "fit in TCM" in reasons:
+        fix = f"It does not fit in {target.vtcm_mb} MB of VTCM. Use smaller shapes, w8a8, or more VTCM."
+    return UserError(f"HTP refuses {what}: {reasons}", fix)
 
 
 def _plain_graph(graph: Graph) -> dict[str, Any]:

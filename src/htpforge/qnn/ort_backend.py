@@ -84,7 +84,21 @@ def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, d
             f"{listed or 'part of it'}{more} on the CPU.\n{reasons}".strip(),
             "Try backend: native or another precision, or cut the model before those nodes with `outputs`.",
         )
-    return contexts[0].name, sources
+    # The binary calls a tensor by the model's name for it, or at times by the name beyond its Q or DQ node.
+    named = {}
+    for name, source in sources.items():
+        inner = [
+            node.output[0]
+            for node in graph.node
+            if node.op_type == "QuantizeLinear" and node.input[0] == name
+        ]
+        inner += [
+            node.input[0]
+            for node in graph.node
+            if node.op_type == "DequantizeLinear" and node.output[0] == name
+        ]
+        named |= dict.fromkeys([name, *inner], source)
+    return contexts[0].name, named
 
 
 def _source(value: onnx.ValueInfoProto) -> Source:

@@ -15,6 +15,8 @@ from typing import Any, Self
 from htpforge.errors import UserError
 from htpforge.qnn import capi, library, worker
 
+CRASH = "crash"
+
 # Lines that the libraries log even when all is well.
 _NOISE = re.compile(
     r"LIBNATIVE|GraphHtpSettings option|^(Starting|Completed) stage|^\[[# ]*\]|DDR bandwidth|^\w+_bytes="
@@ -23,7 +25,7 @@ _NOISE = re.compile(
 
 
 class LibraryError(UserError):
-    """A QNN function refused. `subject` has the `graph` and `node` that it was given, if any."""
+    """A QNN `function` refused, or it is CRASH. `subject` has the `graph` and `node` at hand, if known."""
 
     def __init__(self, message: str, fix: str = "") -> None:
         super().__init__(message, fix)
@@ -97,19 +99,15 @@ class Worker:
         self._log.seek(0)
         last = reasons_in(self._log.read().decode(errors="replace").splitlines()[-6:])
         doing = {"compile": "compiling", "execute": "running a graph", "build_id": "starting"}
-        fixes = {
-            "compile": "Try a lower `optimization` or another QNN version; `outputs` can cut the model to "
-            "find the op at fault.",
-            "build_id": f"Reinstall the libraries in {self.folder}.",
-        }
-        fix = fixes.get(method, "Check that the binary is whole, or try another QNN version.")
-        if code == -signal.SIGKILL:
-            fix = "It was killed, perhaps for want of memory. Run fewer tasks at once."
-        return UserError(
+        message = (
             f"The QNN library crashed ({describe_exit(code)}) while {doing.get(method, 'loading a binary')}."
-            + (f" Its last words:\n{last}" if last else ""),
-            fix,
         )
+        message += f" Its last words:\n{last}" if last else ""
+        if code == -signal.SIGKILL:
+            return UserError(message, "It was killed, perhaps for want of memory. Run fewer tasks at once.")
+        error = LibraryError(message, "Check that the files are whole, or try another QNN version.")
+        error.function, error.reasons = CRASH, message
+        return error
 
 
 def library_environment(folder: Path) -> dict[str, str]:
@@ -126,6 +124,7 @@ def describe_exit(code: int) -> str:
 def reasons_in(messages: list[str], limit: int = 12) -> str:
     """The library's log without its noise and repeats, indented."""
     lines = [re.sub(r"^\s*(<[EW]>)?\s*", "", line).strip() for text in messages for line in text.splitlines()]
+    lines = [re.sub(r"^\w+\.(cc|h):\d+:+(WARNING|ERROR):", "", line) for line in lines]
     kept = list(dict.fromkeys(line for line in lines if line and not _NOISE.search(line)))
     if len(kept) > limit:
         kept[limit - 3 : -2] = ["..."]

@@ -7,7 +7,6 @@ from pathlib import Path
 from htpforge.api import OptionError, Options, Planned
 from htpforge.errors import UserError
 from htpforge.qnn import library
-from htpforge.qnn.process import Worker
 from htpforge.qnn.socs import FIRST_ARCH_WITH_16_BIT_WEIGHTS, Soc, check_vtcm, find_soc
 
 
@@ -15,7 +14,7 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
     """Gives the options in one spelling, so that two names of a chip share their results."""
     checked = dict(options)
     with _about("soc"):
-        soc = find_soc(str(options["soc"]))
+        soc = find_soc(options["soc"])
         for task in upstream:
             if task.uses == "calibrate":
                 _check_precision(soc, task)
@@ -29,9 +28,9 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
     checked |= {"soc": soc.name, "vtcm_mb": int(options.get("vtcm_mb", soc.vtcm_mb))}
     with _about("vtcm_mb"):
         check_vtcm(soc, checked["vtcm_mb"])
-    if isinstance(options.get("qnn_version"), float):  # YAML reads 2.50 as the number 2.5.
-        checked["qnn_version"] = f"{options['qnn_version']:.2f}"
     if "sdk" in options or ("qnn_version" in options and library.is_installed()):
+        from htpforge.qnn.process import Worker  # Not at the top: every doit run imports this module.
+
         with _about("sdk" if "sdk" in options else "qnn_version"), Worker(options.get("sdk")) as worker:
             release = worker.release()
         check_release(checked, release)
