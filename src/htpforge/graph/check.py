@@ -1,5 +1,6 @@
 """Running a model and its simplified form on the same made-up inputs, to see that they agree."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 import onnx
 
 from htpforge.errors import UserError
-from htpforge.graph.feeds import TRIALS, Feed, make_feed
+from htpforge.graph.feeds import Feed, make_feed
 from htpforge.runtime import cpu_session
 
 # Rounding alone gives about 1e-6, and a wrong rewrite 1e-2 or more.
@@ -15,11 +16,12 @@ _TOLERANCE = 1e-3
 _NUDGE = 1e-5
 _SENSITIVITY_MARGIN = 10
 _CHECKPOINTS = 8
+_TRIALS = 3
 _WEIGHTED = {"Add", "BatchNormalization", "Conv", "ConvTranspose", "Gather", "Gemm", "MatMul", "Mul"}
 
 
 class SourceDoesNotRun(Exception):
-    """ONNX Runtime cannot load the source, or gets no number from it on any input that was tried."""
+    """ONNX Runtime cannot load the source, or cannot run it on any input that was tried."""
 
 
 @dataclass(frozen=True)
@@ -31,36 +33,38 @@ class Difference:
 def compare(
     source: onnx.ModelProto, result: onnx.ModelProto, flags: Collection[str] = ()
 ) -> Difference | None:
-    """The first tensor on which the two disagree, or None. `source` is used up.
+    """The first tensor on which the two disagree, or None.
 
     Tensors inside the graph are compared too, as a saturated output would hide much. A model may amplify
-    rounding errors, so it is allowed what it makes of a nudge to its own weights and inputs. It may also flip a
-    decision on one input, so only a difference on every input counts. `flags` are inputs that hold 0 and 1.
+    rounding errors, so it is allowed what it makes of a nudge to its own weights and inputs. It may also flip
+    a decision on one input, so only a difference on every input counts. `flags` are inputs of 0 and 1.
     """
     names = _checkpoints(source, result)
-    first: Difference | None = None
-    failure = "its outputs are not finite"
-    for trial in range(TRIALS):
-        feed = make_feed(result, flags, trial)
-        try:
-            expected = _run(source, names, feed)
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            failure = _reason(error)
-            continue
-        if not all(np.isfinite(expected[value.name]).any() for value in result.graph.output):
-            continue
+    tame, expected = _first_run(source, result, names, flags)
+    differences = []
+    for trial in range(_TRIALS):
+        feed = make_feed(result, flags, trial, tame)
+        expected = expected if trial == 0 else _run_source(source, names, feed)
         errors = _errors(expected, _run_result(result, names, feed))
-        allowed = dict.fromkeys(names, _TOLERANCE)
-        if max(errors.values()) > _TOLERANCE:
-            noise = _errors(expected, _run_nudged(source, names, feed))
-            allowed = {name: _TOLERANCE + _SENSITIVITY_MARGIN * noise[name] for name in names}
-        wrong = [Difference(name, errors[name]) for name in names if errors[name] > allowed[name]]
+        if max(errors.values()) <= _TOLERANCE:
+            return None
+        noise = _errors(expected, _run_nudged(source, names, feed))
+        wrong = [name for name in names if errors[name] > _TOLERANCE + _SENSITIVITY_MARGIN * noise[name]]
         if not wrong:
             return None
-        first = first or wrong[0]
-    if first is None:
-        raise SourceDoesNotRun(failure)
-    return first
+        differences.append(Difference(wrong[0], errors[wrong[0]]))
+    return differences[0]
+
+
+def _first_run(
+    source: onnx.ModelProto, result: onnx.ModelProto, names: list[str], flags: Collection[str]
+) -> tuple[bool, Feed]:
+    """Whether the source needs tame inputs, and what it gives in the first trial."""
+    with contextlib.suppress(SourceDoesNotRun):
+        found = _run_source(source, names, make_feed(result, flags, 0, tame=False))
+        if all(np.isfinite(found[value.name]).any() for value in result.graph.output):
+            return False, found
+    return True, _run_source(source, names, make_feed(result, flags, 0, tame=True))
 
 
 def _checkpoints(source: onnx.ModelProto, result: onnx.ModelProto) -> list[str]:
@@ -95,6 +99,13 @@ def _zeros(value: onnx.ValueInfoProto) -> np.ndarray:
     )
 
 
+def _run_source(source: onnx.ModelProto, names: list[str], feed: Feed) -> dict[str, np.ndarray]:
+    try:
+        return _run(source, names, feed)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise SourceDoesNotRun(_reason(error)) from None
+
+
 def _run_result(result: onnx.ModelProto, names: list[str], feed: Feed) -> dict[str, np.ndarray]:
     try:
         return _run(result, names, feed)
@@ -127,7 +138,7 @@ def _run_nudged(source: onnx.ModelProto, names: list[str], feed: Feed) -> dict[s
             tensor.CopyFrom(
                 onnx.numpy_helper.from_array(nudged(onnx.numpy_helper.to_array(tensor)), tensor.name)
             )
-    return _run(copy, names, {name: nudged(x) for name, x in feed.items()})
+    return _run_source(copy, names, {name: nudged(x) for name, x in feed.items()})
 
 
 def _errors(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]) -> dict[str, float]:

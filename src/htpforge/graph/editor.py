@@ -67,8 +67,9 @@ class Editor:
         """The output of a new node; a constant if its inputs are."""
         node = self.node(op_type, inputs, options)
         if is_foldable(node):
+            result = evaluate.fold(node)[0]
             self.graph.remove(node, safe=True)
-            return self.constant(evaluate.fold(node)[0])
+            return self.constant(result)
         return node.outputs[0]
 
     def reshape(self, x: ir.Value, dims: Iterable[int]) -> ir.Value:

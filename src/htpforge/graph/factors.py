@@ -1,4 +1,4 @@
-"""Constants that multiply or are added to a tensor, and how they look on the far side of a change of layout."""
+"""Constants that scale or shift a tensor, and how they look on the far side of a change of layout."""
 
 from collections.abc import Sequence
 

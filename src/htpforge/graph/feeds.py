@@ -6,12 +6,11 @@ import numpy as np
 import onnx
 
 Feed = dict[str, np.ndarray]
-TRIALS = 3
 _KEEPS_VALUES = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Split", "Transpose"}
 
 
-def make_feed(model: onnx.ModelProto, flags: Collection[str], trial: int) -> Feed:
-    """Inputs for a static model. Later trials are tamer, for models that take only some values."""
+def make_feed(model: onnx.ModelProto, flags: Collection[str], trial: int, tame: bool) -> Feed:
+    """Inputs for a static model. `tame` ones are small and positive, for models that take no others."""
     rng = np.random.default_rng(trial)
     graph = model.graph
     shapes = {
@@ -25,26 +24,28 @@ def make_feed(model: onnx.ModelProto, flags: Collection[str], trial: int) -> Fee
         kind = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         data: np.ndarray
         if value.name in flags or kind == np.bool_:
-            data = _mask(dims, trial)
+            data = _mask(dims, inverted=trial == 1)
         elif rows := _table_rows(graph, value.name, shapes):
             data = rng.integers(0, rows, dims)
         elif kind.kind == "f":
-            data = rng.standard_normal(dims) if trial == 0 else rng.uniform(0.1, 1, dims)
-        elif kind.itemsize == 1 and trial == 0:  # an image, or a tensor that is already quantized
+            data = rng.uniform(0.1, 1, dims) if tame else rng.standard_normal(dims)
+        elif tame:
+            data = np.ones(dims)
+        elif kind.itemsize == 1:  # an image, or a tensor that is already quantized
             data = rng.integers(0, 256, dims)
-        elif len(dims) < 2 and trial == 0:  # most likely the length of another input
+        elif len(dims) < 2:  # most likely the length of another input
             data = np.full(dims, length - length // 4)
         else:
-            data = _mask(dims, trial)
+            data = _mask(dims, inverted=False)
         feed[value.name] = np.asarray(data).astype(kind)
     return feed
 
 
-def _mask(dims: list[int], trial: int) -> np.ndarray:
-    """Ones, then a quarter of padding; the other way round; all ones."""
+def _mask(dims: list[int], inverted: bool) -> np.ndarray:
+    """Ones, then a quarter of padding. Some models mark the padding instead."""
     width = dims[-1] if dims else 1
     row = np.arange(width) < width - width // 4
-    return np.broadcast_to([row, ~row, row | True][trial], dims or [1]).reshape(dims)
+    return np.broadcast_to(row ^ inverted, dims or [1]).reshape(dims)
 
 
 def _table_rows(graph: onnx.GraphProto, name: str, shapes: dict[str, list[int]]) -> int:

@@ -1,4 +1,4 @@
-"""One walk from inputs to outputs that leaves every node at opset 21, every shape static and constants folded."""
+"""One walk over the graph that brings each node to opset 21, fixes its shapes and folds it if it can."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,8 @@ from htpforge.errors import UserError
 from htpforge.graph import evaluate, opsets
 from htpforge.graph.editor import Editor, int64, is_exit, is_foldable, set_contents
 from htpforge.graph.load import LARGEST_MODEL
-from htpforge.graph.operator_form import READERS
-from htpforge.graph.support import CUT_BEFORE, refuse_unrunnable
+from htpforge.graph.operator_form import READERS, is_quantized_operator
+from htpforge.graph.support import CUT_BEFORE, is_random, refuse_unrunnable
 from htpforge.graph.values import (
     OPSET,
     array,
@@ -63,7 +63,7 @@ def _invalid(node: ir.Node, inputs: Sequence[ir.Value], error: Exception) -> Use
 
 def _settle(g: Editor, node: ir.Node, opset: int) -> None:
     if reader := READERS.get((node.domain, node.op_type)):
-        return g.replace(node.outputs[0], reader(g, node))
+        return _read_as_standard(g, node, reader(g, node))
     if node.op_type == "Constant":
         return _become_constants(g, node, [_constant(node)])
     if node.op_type == "If" and (condition := array(first(node))) is not None:
@@ -83,12 +83,12 @@ def _settle(g: Editor, node: ir.Node, opset: int) -> None:
         return _unpack_sequence(g, node)
     if node.op_type == "CastLike":
         return g.replace(node.outputs[0], g.op("Cast", first(node), to=int(operands(node)[1].dtype or 0)))
-    if attribute(node, "ceil_mode", 0):
-        _drop_windows_in_padding(node)
+    if attribute(node, "ceil_mode", 0) and attribute(node, "auto_pad", "NOTSET") == "NOTSET":
+        _drop_windows_in_padding(g, node)
     evaluate.infer(node)
     for value in node.outputs:
         _refuse_huge(f"the output of {describe(node)}", value)
-    if is_foldable(node) and not is_exit(node) and not _is_random(node):
+    if is_foldable(node) and not is_exit(node) and not is_random(node):
         return _become_constants(g, node, evaluate.fold(node))
     if not all(_is_static(value) for value in node.outputs if value.name):
         _find_shapes_by_running(node)
@@ -99,8 +99,14 @@ def _settle(g: Editor, node: ir.Node, opset: int) -> None:
     return None
 
 
-def _is_random(node: ir.Node) -> bool:
-    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+def _read_as_standard(g: Editor, node: ir.Node, result: ir.Value) -> None:
+    """The op at the heart of what stands for a quantized operator keeps the layer's name."""
+    layer = result.producer()
+    while layer is not None and layer.op_type in ("QuantizeLinear", "Reshape", "Transpose"):
+        layer = first(layer).producer()
+    if layer is not None and is_quantized_operator(node) and layer is not result.producer():
+        layer.name, node.name = node.name, g.unique(f"{node.name}/Quantize")
+    g.replace(node.outputs[0], result)
 
 
 def _is_static(value: ir.Value) -> bool:
@@ -152,22 +158,23 @@ def _find_shapes_by_running(node: ir.Node) -> None:
         value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(data.dtype)), ir.Shape(data.shape)
 
 
-def _drop_windows_in_padding(node: ir.Node) -> None:
-    """Runtimes leave out a last pooling window that starts in the padding; opset 21's shape rule counts it."""
+def _drop_windows_in_padding(g: Editor, node: ir.Node) -> None:
+    """Runtimes drop a last pooling window that starts in the padding; opset 21's shape rule counts it.
+
+    So whatever lies beyond the last real window is taken away: padding first, then input.
+    """
     sizes, kernel = shape(first(node))[2:], attribute(node, "kernel_shape")
     count = len(kernel)
     pads = list(attribute(node, "pads", [0] * 2 * count))
     strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
-    if attribute(node, "auto_pad", "NOTSET") != "NOTSET":
-        return
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         span = size + pads[axis] + pads[axis + count] - (kernel[axis] - 1) * dilations[axis] - 1
         if math.ceil(span / stride) * stride >= size + pads[axis]:
-            if span % stride <= pads[axis + count]:
-                pads[axis + count] -= span % stride
-                set_attribute(node, "pads", pads)
-            else:
-                set_attribute(node, "ceil_mode", 0)
+            left = pads[axis + count] - span % stride
+            pads[axis + count] = max(left, 0)
+            set_attribute(node, "pads", pads)
+            if left < 0:
+                g.set_input(node, 0, g.op("Slice", first(node), int64([0]), int64([left]), int64([axis + 2])))
 
 
 def _expand(g: Editor, node: ir.Node, opset: int) -> None:

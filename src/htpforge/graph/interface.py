@@ -64,7 +64,7 @@ def fix_shapes(graph: ir.Graph, shapes: Shapes) -> None:
                 "Export the model without the steps that read it.",
             )
         if value.name in shapes:
-            given = [int(size) for size in shapes[value.name]]
+            given = [int(size) for size in shapes[str(value.name)]]
             _check_fit(value, given)
             named |= {
                 dim: size for dim, size in zip(_dims(value), given, strict=False) if isinstance(dim, str)
@@ -111,7 +111,7 @@ def _free_dimensions(graph: ir.Graph, named: Mapping[str, int]) -> UserError:
             lines.append(f"  {value.name}: axis {axis}" + (f" ({dim})" if dim else ""))
             label = dim if dim and dim.isidentifier() else "size"
             is_batch = axis == 0 and (len(_dims(value)) > 1 or "batch" in label.lower())
-            sizes.append(str(named[dim]) if dim in named else "1" if is_batch else f"<{label}>")
+            sizes.append(str(named[dim]) if dim and dim in named else "1" if is_batch else f"<{label}>")
         if value.shape is None:
             lines.append(f"  {value.name}: every axis (the model does not say how many)")
             sizes = ["<size>", "..."]

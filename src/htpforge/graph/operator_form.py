@@ -1,4 +1,4 @@
-"""Quantized operators (QLinearConv and the like), read as dequantize, op, quantize; and ONNX Runtime's GELUs."""
+"""Quantized operators such as QLinearConv, read as dequantize, op, quantize; and ONNX Runtime's GELUs."""
 
 import math
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def _real(g: Editor, node: ir.Node, at: int, axis: int = 0) -> ir.Value:
 
 
 def _quantized(g: Editor, node: ir.Node, y: ir.Value, at: int, like: int = 0) -> ir.Value:
-    """Quantize with the scale at input `at`. Without a zero point, the result has the type of input `like`."""
+    """Quantize with the scale at input `at`; without a zero point, to the type of input `like`."""
     x = node.inputs[like]
     assert x is not None
     return g.op("QuantizeLinear", y, *_encoding(node, at, dtype(x)))

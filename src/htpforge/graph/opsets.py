@@ -10,8 +10,20 @@ import onnx_ir as ir
 from htpforge.errors import UserError
 from htpforge.graph.editor import Editor, int64
 from htpforge.graph.evaluate import schema, type_proto
-from htpforge.graph.values import OPSET, attribute, describe, dtype, first, rank, set_attribute, shape
+from htpforge.graph.values import (
+    OPSET,
+    attribute,
+    describe,
+    dtype,
+    first,
+    operands,
+    optional,
+    rank,
+    set_attribute,
+    shape,
+)
 
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)  # all computed in float32
 Upgrade = Callable[[Editor, ir.Node], ir.Value | None]
 
 
@@ -19,6 +31,8 @@ def adapt(g: Editor, node: ir.Node, opset: int) -> ir.Value | None:
     """Change the node in place, or return a tensor to use instead of its output."""
     if opset > OPSET:
         _drop_newer_attributes(node, opset)
+        if node.op_type == "Gemm" and rank(first(node)) != 2:
+            return _gemm_of_any_rank(g, node)
     elif node.op_type in _UPGRADES:
         changed_in, upgrade = _UPGRADES[node.op_type]
         if opset < changed_in:
@@ -37,6 +51,12 @@ def definition(node: ir.Node, opset: int) -> ir.Function | None:
         types = [(onnx.TypeProto() if x is None else type_proto(x)).SerializeToString() for x in node.inputs]
         call = ir.serde.serialize_node(node).SerializeToString()
         body = onnx.FunctionProto.FromString(rules.get_context_dependent_function(call, types))  # type: ignore[attr-defined]
+    made = {name for inner in body.node for name in inner.output}
+    while body.output and body.output[-1] not in made:
+        body.output.pop()
+    for index, name in enumerate(body.output):
+        if name not in made:  # an optional output that this node does not ask for
+            body.output[index] = body.output[0]
     given = {name: ir.serde.serialize_attribute(value) for name, value in node.attributes.items()}
     values = {name: a.default_value for name, a in rules.attributes.items() if a.default_value.type} | given
     for inner in body.node:
@@ -53,17 +73,31 @@ def definition(node: ir.Node, opset: int) -> ir.Function | None:
 def _drop_newer_attributes(node: ir.Node, opset: int) -> None:
     old, new = schema(node.op_type), schema(node.op_type, opset)
     assert old is not None and new is not None
+    if attribute(node, "reduction") == "mean" and node.op_type.startswith("Scatter"):
+        raise _too_new(node, "reduction", "mean")
     for name in [name for name in node.attributes if name not in old.attributes and name in new.attributes]:
-        value = node.attributes.pop(name)
+        value = node.attributes.pop(name).value
         default = new.attributes[name].default_value
-        harmless = name == "round_mode" or (name, value.value) in (("output_dtype", 1), ("precision", 1))
-        if not harmless and not (
-            default.type and ir.serde.deserialize_attribute(default).value == value.value
-        ):
-            raise UserError(
-                f"{describe(node)} has {name}={value.value}, which opset {OPSET} cannot express.",
-                f"Export the model at opset {OPSET} or lower.",
-            )
+        harmless = name == "round_mode" or (name in ("output_dtype", "precision") and value in _FLOATS)
+        if not harmless and not (default.type and ir.serde.deserialize_attribute(default).value == value):
+            raise _too_new(node, name, value)
+
+
+def _too_new(node: ir.Node, name: str, value: object) -> UserError:
+    return UserError(
+        f"{describe(node)} has {name}={value}, which opset {OPSET} cannot express.",
+        f"Export the model at opset {OPSET} or lower.",
+    )
+
+
+def _gemm_of_any_rank(g: Editor, node: ir.Node) -> ir.Value:
+    factors = []
+    for x, flag in zip(operands(node), ("transA", "transB"), strict=False):
+        swapped = [*range(rank(x) - 2), rank(x) - 1, rank(x) - 2]
+        factors.append(g.transpose(x, swapped) if attribute(node, flag, 0) else x)
+    alpha, beta = (np.array(attribute(node, name, 1.0), dtype(first(node))) for name in ("alpha", "beta"))
+    product = g.op("Mul", g.op("MatMul", *factors), alpha)
+    return product if optional(node, 2) is None else g.op("Add", product, g.op("Mul", node.inputs[2], beta))
 
 
 def _axes_to_input(g: Editor, node: ir.Node) -> None:

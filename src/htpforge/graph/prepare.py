@@ -18,8 +18,10 @@ _OLDEST_OPSET = 11
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def prepare(proto: onnx.ModelProto, label: str, shapes: interface.Shapes, outputs: Sequence[str]) -> ir.Model:
-    """The model, sorted and cut, with fixed input shapes, unique names and no types but the inputs'."""
+def prepare(
+    proto: onnx.ModelProto, label: str, shapes: interface.Shapes, outputs: Sequence[str]
+) -> tuple[ir.Model, onnx.ModelProto]:
+    """The model, sorted and cut, with fixed input shapes and unique names; and a copy to compare with."""
     try:
         model = _read(proto, label)
         interface.check_names(model.graph, shapes)
@@ -28,19 +30,24 @@ def prepare(proto: onnx.ModelProto, label: str, shapes: interface.Shapes, output
         interface.drop_unused(model)
         _check_wiring(model.graph)
         _forget_types(model.graph)
+        refuse_unknown(model.graph, model.opset_imports[""], READERS)
+        interface.fix_shapes(model.graph, shapes)
+        _widen_half_floats(model.graph)
+        return model, ir.to_proto(model)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # a damaged file can trip the readers in any way
-        while error.__cause__ is not None:
-            error = error.__cause__  # type: ignore[assignment]
-        reason = str(error).strip().split("\n")[0][:200] or type(error).__name__
         raise UserError(
-            f"{label} is not a valid ONNX model: {reason}", "Export or download it again."
+            f"{label} is not a valid ONNX model: {_cause(error)}", "Export or download it again."
         ) from None
-    refuse_unknown(model.graph, model.opset_imports[""], READERS)
-    interface.fix_shapes(model.graph, shapes)
-    _widen_half_floats(model.graph)
-    return model
+
+
+def _cause(error: BaseException) -> str:
+    if error.__cause__ is not None:
+        return _cause(error.__cause__)
+    return (
+        str(error).strip().split("\n")[0].partition(" Original declaration")[0][:200] or type(error).__name__
+    )
 
 
 def _read(proto: onnx.ModelProto, label: str) -> ir.Model:
@@ -107,9 +114,6 @@ def _check_wiring(graph: ir.Graph) -> None:
         return value.producer() is None and value.const_value is None and not value.is_graph_input()
 
     for node in graph.all_nodes():
-        names = [node.name or "", node.op_type, node.domain, *(value.name or "" for value in node.outputs)]
-        if not all(isinstance(name, str) for name in [*names, *(value.name for value in operands(node))]):
-            raise ValueError("a name in it is not UTF-8 text")
         for value in filter(undefined, operands(node)):
             raise ValueError(f"{describe(node)} reads {value.name}, which nothing makes")
     for value in filter(undefined, graph.outputs):

@@ -1,6 +1,7 @@
-"""Any ONNX model to a static one: fixed shapes, opset 21, constants folded, and the exact rewrites for HTP."""
+"""Any ONNX model to a static one: fixed shapes, opset 21, folded constants and the exact rewrites for HTP."""
 
 import gc
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from htpforge.graph.rewrite import rewrite
 from htpforge.graph.values import IR_VERSION, OPSET, operands
 
 Source = Path | str | onnx.ModelProto
+_MANY_WEIGHTS = 4_000_000
 
 
 def simplify(
@@ -31,30 +33,32 @@ def simplify(
     outputs: tensors to end the graph at, in place of the model's own outputs.
     """
 
-    def read() -> ir.Model:
+    def read() -> tuple[ir.Model, onnx.ModelProto]:
         if isinstance(source, onnx.ModelProto):
             proto = onnx.ModelProto()
             proto.CopyFrom(source)
             return prepare(proto, "the model", shapes or {}, outputs or ())
         return prepare(load(Path(source)), str(source), shapes or {}, outputs or ())
 
-    model = read()
-    # Integer kernels round, and on some processors saturate, in their own ways. So quantized operators are
-    # compared in the form that defines them.
-    original = None if any(map(is_quantized_operator, model.graph.all_nodes())) else ir.to_proto(model)
+    model, original = read()
+    # Integer kernels round, and on some processors saturate, in their own ways, and some crash on inputs that
+    # may be left out. So quantized operators are compared in the form that defines them.
+    as_saved = not any(map(is_quantized_operator, model.graph.all_nodes()))
     g = _frozen(model)
     rewrite(g)
     result, flags = _finish(g), g.flags
+    onnx.helper.set_model_props(result, model.metadata_props)
     del model, g
-    gc.collect()  # the graph is full of cycles, and holds a copy of the weights
+    if sum(math.prod(tensor.dims) for tensor in result.graph.initializer) > _MANY_WEIGHTS:
+        gc.collect()  # the graph is full of cycles, and holds a copy of the weights
 
     try:
-        if original is not None:
+        if as_saved:
             return _checked(original, result, flags)
     except check.SourceDoesNotRun as reason:
         print(f"ONNX Runtime cannot run the model as saved ({reason}). Checking it at opset {OPSET} instead.")
     try:
-        return _checked(_finish(_frozen(read())), result, flags)
+        return _checked(_finish(_frozen(read()[0])), result, flags)
     except check.SourceDoesNotRun as reason:
         raise UserError(
             f"the model does not run in ONNX Runtime, so nothing can be checked against it: {reason}",
@@ -64,7 +68,7 @@ def simplify(
 
 def _frozen(model: ir.Model) -> Editor:
     g = Editor(model.graph)
-    model.graph.initializers.clear()  # constants are listed again at the end, once it is known which are left
+    model.graph.initializers.clear()  # those that are left at the end are listed again
     interface.guard_outputs(g)
     freeze(g, model.opset_imports[""])
     while g.sweep(quantized.RULES):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from htpforge.errors import UserError
 from htpforge.graph.evaluate import schema
-from htpforge.graph.values import OPSET
+from htpforge.graph.values import OPSET, optional, scalar
 
 CUT_BEFORE = "Cut the graph before it with `outputs`, and run the rest in the app."
 _DYNAMIC_QUANTIZATION = {
@@ -62,12 +62,17 @@ def refuse_unknown(graph: ir.Graph, opset: int, readable: Collection[tuple[str, 
     )
 
 
+def is_random(node: ir.Node) -> bool:
+    training = node.op_type == "Dropout" and bool(scalar(optional(node, 2)))
+    return training or node.op_type in _RANDOM
+
+
 def refuse_unrunnable(graph: ir.Graph) -> None:
     """Refuse what is left, once constants are folded, that a compiled graph cannot do."""
     nodes = list(graph)
     _refuse(
         nodes,
-        lambda node: node.op_type in _RANDOM,
+        is_random,
         "the model draws random numbers, which a context binary cannot do",
         "Export it with the noise as an input, or cut the graph before these nodes with `outputs`.",
     )

@@ -1,7 +1,7 @@
 """Hard swish, hard sigmoid and GELU, written out in small ops.
 
-Exporters spell these in too many ways to list. So a group of element-wise nodes that depends on a single tensor is
-taken as a function of one number, and compared with each activation over the whole number line.
+Exporters spell these in too many ways to list. So a group of element-wise nodes that depends on a single
+tensor is taken as a function of one number, and compared with each activation over the whole number line.
 """
 
 import math

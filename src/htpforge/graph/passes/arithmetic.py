@@ -1,6 +1,6 @@
 """One spelling for simple arithmetic, so that the other passes have few forms to match.
 
-A constant comes second and is as small as broadcasting allows; subtracting or dividing by one is an Add or a Mul.
+A constant comes second and is as small as broadcasting allows. Sub and Div by a constant are Add and Mul.
 """
 
 import functools

@@ -44,4 +44,4 @@ def _operand(value: ir.Value | None) -> Hashable:
     tensor = None if value is None else value.const_value
     if tensor is None or tensor.size > _LARGEST_COMPARED:
         return id(value)
-    return tensor.dtype, tuple(tensor.shape), tensor.tobytes()
+    return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()

@@ -1,6 +1,6 @@
 """Batch norms, and constant multiplies and adds, go into the layer that made their input.
 
-The way back may lead through ops that the constant commutes with, as long as nothing else reads what is on it.
+The way back may lead through ops that the constant commutes with, as long as nothing else reads from it.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ from htpforge.graph import layers
 from htpforge.graph.editor import Editor, Rule, float32
 from htpforge.graph.factors import affine, aligned, along, before, compact
 from htpforge.graph.layers import Change
+from htpforge.graph.passes.splits import run_taken
 from htpforge.graph.values import array, attribute, first, operands, rank, shape, used_once, with_constant
 
 _AVERAGES = ("AveragePool", "GlobalAveragePool")
@@ -53,11 +54,14 @@ def _plan_node(
         return None if change is None else [change]
     if node.op_type in ("Reshape", "Transpose"):
         return _plan(g, first(node), before(node, constant), scaling, reach)
-    if node.op_type == "Split":
-        return _plan(g, first(node), _for_whole(node, value, constant, scaling), scaling, reach)
+    if node.op_type == "Gather":
+        return _plan_table(g, node, constant, scaling)
+    if node.op_type in ("Slice", "Split"):
+        whole = _for_whole(node, value, constant, scaling)
+        return None if whole is None else _plan(g, first(node), whole, scaling, reach)
     if node.op_type == ("Mul" if scaling else "Add") and (found := with_constant(node)):
         grows = np.broadcast(found[1], constant).size > max(found[1].size, constant.size)
-        return None if grows else [lambda: _combine(g, node, constant, scaling)]
+        return None if grows else [lambda: _combine(g, node, 1, constant, scaling)]
     if not scaling:
         return None
     per_channel = rank(value) > 1 and along(constant, shape(value), 1) is not None
@@ -72,22 +76,35 @@ def _plan_node(
     return None
 
 
-def _combine(g: Editor, node: ir.Node, constant: np.ndarray, scaling: bool) -> None:
-    own = array(node.inputs[1])
+def _plan_table(g: Editor, gather: ir.Node, constant: np.ndarray, scaling: bool) -> list[Change] | None:
+    """An embedding table takes a constant that is the same for every token."""
+    table, dims = first(gather), shape(gather.outputs[0])
+    if table.const_value is None or rank(table) != 2 or attribute(gather, "axis", 0) or not used_once(table):
+        return None
+    row = along(constant, dims, len(dims) - 1)
+    return None if row is None else [lambda: _combine(g, gather, 0, row, scaling)]
+
+
+def _combine(g: Editor, node: ir.Node, index: int, constant: np.ndarray, scaling: bool) -> None:
+    own = array(node.inputs[index])
     assert own is not None
-    g.set_input(node, 1, float32(own * constant if scaling else own + constant))
+    g.set_input(node, index, float32(own * constant if scaling else own + constant))
 
 
-def _for_whole(split: ir.Node, part: ir.Value, constant: np.ndarray, scaling: bool) -> np.ndarray:
-    """A constant for a Split's input that acts on this part and leaves the others alone."""
-    axis = attribute(split, "axis", 0)
+def _for_whole(node: ir.Node, part: ir.Value, constant: np.ndarray, scaling: bool) -> np.ndarray | None:
+    """A constant for the input of a Slice or Split that acts on this part and leaves the rest alone."""
+    if node.op_type == "Split":
+        axis = attribute(node, "axis", 0)
+        start = sum(shape(earlier)[axis] for earlier in node.outputs[: part.index()])
+    elif run := run_taken(node, first(node)):
+        axis, start, _ = run
+    else:
+        return None
     constant = aligned(constant, rank(part))
-    pieces = []
-    for output in split.outputs:
-        dims = list(constant.shape)
-        dims[axis] = shape(output)[axis]
-        pieces.append(np.broadcast_to(constant if output is part else float(scaling), dims))
-    return compact(np.concatenate(pieces, axis))
+    dims, margins = list(constant.shape), [(0, 0)] * rank(part)
+    dims[axis] = shape(part)[axis]
+    margins[axis] = (start, shape(first(node))[axis] - start - dims[axis])
+    return compact(np.pad(np.broadcast_to(constant, dims), margins, constant_values=float(scaling)))
 
 
 RULES: dict[str, Rule] = dict.fromkeys(["Add", "BatchNormalization", "Mul", "Neg"], fold)

@@ -1,7 +1,7 @@
 """Batch norms, and constant multiplies and adds, go into the layers that read their output.
 
-A constant goes only if every path from it ends in such a layer. Zero padding stops an add but not a multiply, so
-`a * x + b` in front of a padded convolution becomes `x + b / a`.
+A constant goes only if every path from it ends in such a layer. Zero padding stops an add but not a
+multiply, so `a * x + b` in front of a padded convolution becomes `x + b / a`.
 """
 
 import functools

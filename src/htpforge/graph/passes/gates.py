@@ -1,4 +1,4 @@
-"""`x + x * gate`, as in a residual squeeze-and-excite block, is `x * (gate + 1)`: one pass over x, not two."""
+"""`x + x * gate`, as in residual squeeze-and-excite, is `x * (gate + 1)`: one pass over x, not two."""
 
 import math
 

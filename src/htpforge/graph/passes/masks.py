@@ -1,8 +1,9 @@
 """Attention masks without their huge constants.
 
-Logits plus -10000 share one encoding with that constant, which leaves them a handful of levels; -3.4e38 leaves them
-none. Any fixed smaller constant would be wrong for logits that are large enough. So a masked position gets the
-smallest logit of its row, less a margin: its weight is nothing, whatever the logits, and the range hardly grows.
+Logits plus -10000 share one encoding with that constant, which leaves them a handful of levels; -3.4e38
+leaves them none. Any fixed smaller constant would be wrong for logits that are large enough. So a masked
+position gets the smallest logit of its row, less a margin: its weight is nothing, whatever the logits, and
+the range hardly grows.
 """
 
 import functools
@@ -31,7 +32,7 @@ from htpforge.graph.values import (
 )
 
 MARGIN = 20.0  # exp(-20) is 2e-9, under the precision of float32
-_HUGE = -1000.0
+_HUGE = -500.0
 _SWALLOWS = -1e9  # adding this to a logit leaves nothing of it
 _MOVES = ("Expand", "Reshape", "Slice", "Tile", "Transpose")
 _DEEPEST = 10
@@ -137,7 +138,7 @@ def _where(g: Editor, node: ir.Node, factor: float, depth: int) -> Masked | None
 
 
 def _from_flags(g: Editor, value: ir.Value, factor: float) -> Masked | None:
-    """Arithmetic that turns zeros and ones into zeros and huge numbers: `(1 - mask) * -10000`, `log(mask)`."""
+    """Arithmetic that turns 0 and 1 into 0 and a huge number: `(1 - mask) * -10000`, `log(mask)`."""
     steps = []
     while (inputs := _flag_inputs(value, _DEEPEST)) is None:
         node = made_by(value, "Add", "Log", "Mul", "Neg", "Sub")

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from htpforge.graph.editor import Editor, Rule
 from htpforge.graph.values import Shape, array, first, made_by, permutation, shape, used_once
 
-# An order of elements, as nested loops from outermost to innermost: each one's length, and its step in the source.
+# An order of elements as nested loops, outermost first: each one's length, and its step in the source.
 Loops = list[tuple[int, int]]
 Step = tuple[str, Sequence[int]]  # a Reshape with its shape, or a Transpose with its permutation
 _HIGHEST_RANK = 5  # on HTP
@@ -106,9 +106,13 @@ def _permutation_of(source: Shape, loops: Loops, target: Shape) -> list[int] | N
             return None
         order += axes
     units = [axis for axis, size in enumerate(source) if size == 1]
-    # Axes of size one go where the target has them, if that saves a Reshape, and otherwise stay put.
-    fits = len(target) == len(source) and [source[axis] for axis in order] == [n for n in target if n > 1]
-    return [(units if size == 1 else order).pop(0) for size in (target if fits else source)]
+    # Axes of size one go where the target has them, if that saves a Reshape.
+    if len(target) == len(source) and [source[axis] for axis in order] == [n for n in target if n > 1]:
+        return [(units if size == 1 else order).pop(0) for size in target]
+    # Otherwise the batch stays first and the others keep their neighbour, so NCHW to NHWC still reads so.
+    for axis in reversed(units):
+        order.insert(0 if axis == 0 else order.index(axis + 1) if axis + 1 in order else len(order), axis)
+    return order
 
 
 def _gather(loops: Loops) -> list[Step]:

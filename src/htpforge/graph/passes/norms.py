@@ -1,7 +1,7 @@
 """Layer norm and RMS norm, written out in small ops.
 
-Written out, the squares get an encoding of their own, which has to span the square of the input's range, and in
-fp16 they overflow. Inside one LayerNorm op they do neither. The scale and bias are folded in afterwards.
+Written out, the squares get an encoding of their own, which has to span the square of the input's range, and
+in fp16 they overflow. Inside one LayerNorm op they do neither. The scale and bias are folded in afterwards.
 """
 
 import numpy as np

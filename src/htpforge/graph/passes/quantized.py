@@ -32,7 +32,7 @@ _ON_INTEGERS = {
 
 
 def on_integers(g: Editor, node: ir.Node) -> bool:
-    """An op on integers that are then dequantized becomes dequantize, op, quantize, with that same encoding."""
+    """An op whose integers are then dequantized becomes dequantize, op, quantize, with that encoding."""
     x, scale = operands(node)[:2]
     op = made_by(x, *_ON_INTEGERS)
     step = scalar(scale)

@@ -1,7 +1,7 @@
 """Element-wise ops run in whichever layout leaves the fewest Reshapes and Transposes around them.
 
-So Transpose, Relu, Transpose loses both ends, and a transformer's residual stream stays in the two dimensions that
-its Gemms work in.
+So Transpose, Relu, Transpose loses both ends, and a transformer's residual stream stays in the two
+dimensions that its Gemms work in.
 """
 
 from dataclasses import dataclass
