@@ -95,10 +95,14 @@ class Artifacts:
             stage, _, variant = name.partition(":")
             if stage not in plan.stages:
                 found.append(f"{ARTIFACTS}/{stage}")
-            elif variant and stage in plan.tasks:
+            elif variant and stage in plan.tasks and not os.path.islink(self.root / ARTIFACTS / stage):
                 found.append(f"{ARTIFACTS}/{stage}/{variant}")
         for stage, names in plan.variants.items():
-            if stage not in plan.tasks and os.path.isdir(folder := f"{self.root}/{ARTIFACTS}/{stage}"):
+            if stage in plan.tasks:
+                continue
+            if os.path.islink(folder := f"{self.root}/{ARTIFACTS}/{stage}"):  # What it leads to is not ours.
+                found.append(f"{ARTIFACTS}/{stage}")
+            elif os.path.isdir(folder):
                 wanted = {name.partition(":")[2] for name in names}
                 found += [
                     f"{ARTIFACTS}/{stage}/{entry}" for entry in os.listdir(folder) if entry not in wanted

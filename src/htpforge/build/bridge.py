@@ -12,7 +12,7 @@ from htpforge.build.session import Session
 from htpforge.build.store import Store
 from htpforge.build.verdict import Judge
 from htpforge.build.workspace import Workspace
-from htpforge.pipeline.model import ARTIFACTS, Plan
+from htpforge.pipeline.model import Plan, folder_of
 
 
 class _Build(BaseAction):
@@ -76,7 +76,7 @@ class Bridge:
 
     def clean(self, name: str, out: Any, dry_run: bool) -> None:
         artifacts = self._judge.artifacts
-        folder = f"{ARTIFACTS}/{name.replace(':', '/', 1)}"
+        folder = folder_of(name)
         if (self.workspace.root / folder).exists():
             out.write(f"{name} - {'would remove' if dry_run else 'removing'} {folder}\n")
             if not dry_run:

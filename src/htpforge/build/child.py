@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import faulthandler
+import gc
 import os
 import sys
 import time
@@ -73,6 +74,7 @@ def run_stage(job: "Job", outputs: dict[str, str], send: Callable[..., None]) ->
             send(error=["", f"the stage raised {describe_crash(error, root)}.", ""], crashed=True)
             traceback.print_exc()
     finally:
+        gc.collect()  # The process ends abruptly: a file that was left open must be flushed first.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

@@ -17,7 +17,7 @@ from htpforge.build.recipe import PlacedError
 from htpforge.build.shell import render
 from htpforge.build.sources import Progress
 from htpforge.build.store import Outputs, Store, remove
-from htpforge.pipeline.model import ARTIFACTS
+from htpforge.pipeline.model import folder_of
 from htpforge.pipeline.stage_types import drop_bytecode
 
 # Outputs must not depend on the number of cores, the hash seed, the locale or the time zone.
@@ -183,7 +183,7 @@ class LocalExecutor:
 
     def _familiar(self, text: str, job: Job, scratch: Path) -> str:
         """A text with the paths that the user knows in place of scratch ones."""
-        text = text.replace(f"{scratch}/", f"{ARTIFACTS}/{job['task'].replace(':', '/', 1)}/")
+        text = text.replace(f"{scratch}/", f"{folder_of(job['task'])}/")
         text = text.replace(f"{self.root}/", "")
         for path, name in job["known_as"].items():
             text = text.replace(path, name)

@@ -21,9 +21,13 @@ class Forecast(NamedTuple):
 def _foresee(judge: Judge, task: Task, coming: dict[str, str]) -> tuple[str, str]:
     recipes = judge.recipes
     recipe = recipes.of(task)
-    if pending := [need for need in task.needs if need not in recipes.outputs]:
+    stage = judge.plan.stages[task.stage]
+    read = [link["task"] for link in task.all_links()] + ([] if stage["uses"] else task.needs)
+    if stage["provenance"]:
+        read = [other.name for other in judge.plan.upstream(task.needs)]
+    if pending := [name for name in dict.fromkeys(read) if name not in recipes.outputs]:
         reason = judge.reason(recipe, foreseen=True)
-        return ("run", reason) if reason else ("wait", f"runs if {some(pending)} gives other outputs")
+        return ("run", reason) if reason else ("wait", f"only if the outputs of {some(pending)} change")
     if not judge.redo(task.name):
         known = judge.remembered(recipe)
         if known is None or known.faults:

@@ -6,6 +6,7 @@ are imported once, and a native crash is one failed task.
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -85,6 +86,7 @@ class _Keeper:
             if any(library in code["libraries"] for code in order["job"]["code"]):
                 with contextlib.suppress(Exception):  # The stage will fail on it, and say so.
                     importlib.import_module(library)
+        gc.freeze()
         if pid := os.fork():
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)

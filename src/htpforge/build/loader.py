@@ -14,9 +14,11 @@ from doit.cmd_base import TaskLoader2
 from doit.reporter import ZeroReporter
 
 from htpforge.errors import UserError
+from htpforge.pipeline.files import write_json
 
 _REFUSED = {
     "ignore": "`doit ignore` would leave stale files behind. Name the stages that you want instead.",
+    "strace": "`doit strace` cannot follow stages. Run `strace -f doit` instead.",
     "reset-dep": "`doit reset-dep` would pass stale files off as current. Run doit instead.",
 }
 
@@ -61,6 +63,16 @@ def _around(cmd: Any, context: Callable[[], contextlib.AbstractContextManager[No
 
 
 class Loader(TaskLoader2):
+    cmd_options = (
+        {
+            "name": "locked",
+            "long": "locked",
+            "type": bool,
+            "default": False,
+            "help": "fail on any drift from pipeline.lock",
+        },
+    )
+
     def setup(self, opt_values: dict[str, Any]) -> None:
         self.params = opt_values
         # Stages have processes of their own. doit's worker processes would hang it if one were killed.
@@ -83,6 +95,7 @@ class Loader(TaskLoader2):
         if os.name != "posix":
             raise UserError("htpforge builds on Linux and macOS.", "On Windows, run doit in WSL 2.")
         from htpforge.build.bridge import Bridge
+        from htpforge.build.session import LAST_RUN
         from htpforge.build.workspace import Workspace
 
         command = cmd.get_name()
@@ -93,7 +106,14 @@ class Loader(TaskLoader2):
                 "`doit --single` would build from stale inputs.", "Tasks that are current cost nothing."
             )
         self.workspace = Workspace(Path.cwd())
-        self.plan = self.workspace.plan(dict(doit_cmd._CMDLINE_VARS or {}))
+        try:
+            self.plan = self.workspace.plan(dict(doit_cmd._CMDLINE_VARS or {}))
+        except UserError:
+            report = self.workspace.root / LAST_RUN
+            if command == "run" and report.exists():  # It must not pass for the report of this run.
+                with contextlib.suppress(OSError):
+                    write_json(report, {"version": 1, "tasks": {}})
+            raise
         bridge = cmd.dep_manager = Bridge(self.workspace, self.plan)
         if command in ("run", "clean", "forget"):
             # Through the plan's own matching, so that an unknown name gets a "did you mean".
@@ -132,9 +152,8 @@ class Loader(TaskLoader2):
             self._alone() as lock,
             store.in_use(lambda: display.warn("Waiting for `htpforge cache` to finish.")),
         ):
-            workspace.keep_out_of_git()
             bridge.session = Session(
                 workspace, self.plan, store, display, force=params["always"], repo_lock=lock
             )
-            with bridge.session.running(selected):
+            with bridge.session.running(selected, locked=params["locked"]):
                 yield

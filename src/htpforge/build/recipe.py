@@ -11,6 +11,7 @@ from typing import Any
 
 from htpforge.api import OptionError, StageType
 from htpforge.build.content import ABSENT, Snapshot, sha256_of
+from htpforge.build.frozen import FREEZABLE, thaw
 from htpforge.build.sources import Progress, Source, Sources
 from htpforge.build.store import Outputs
 from htpforge.errors import UserError
@@ -63,6 +64,7 @@ class Recipe:
     env: dict[str, str | None] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
     doubt: str = ""
+    frozen: dict[str, str] = field(default_factory=dict)  # Output -> the repo's file that stands for it.
 
     def note(self, snapshot: Snapshot) -> str:
         self.read[snapshot.path] = snapshot
@@ -94,6 +96,8 @@ class Recipes:
                 recipe.facts["provenance"] = {"name": self.plan.name} | {
                     e["name"]: digest(e) for e in entries
                 }
+            if self.plan.stages[task.stage]["uses"] == FREEZABLE:
+                thaw(recipe, self)
             recipe.key = digest([_KEY_VERSION, sorted(recipe.facts.items())])
             self.made[task.name] = recipe
         return self.made[task.name]
@@ -227,10 +231,10 @@ class Recipes:
                 self._tools[question] = hook(json.loads(options)) if hook else {}
         return self._tools[question]
 
-    def entry(self, name: str) -> dict[str, Any]:
+    def entry(self, name: str, recipe: Recipe | None = None) -> dict[str, Any]:
         """A task as provenance has it, once its recipe is made. `outputs` is empty until it is done."""
         task = self.plan.tasks[name]
-        recipe = self.made.get(name) or Recipe(task)
+        recipe = recipe or self.made.get(name) or Recipe(task)
         options = task.options
         for pointer, source in zip(task.paths, recipe.path_options, strict=False):
             options = with_option(options, pointer, source.label)

@@ -6,9 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from htpforge.build.display import Display, Result
+from htpforge.build.lockfile import Lock
 from htpforge.build.recipe import PlacedError, Recipe
 from htpforge.build.sources import NotDownloadedError
 from htpforge.build.store import NotStoredError, Outputs, Store
@@ -48,9 +50,11 @@ class Session:
         self._over = False
 
     @contextlib.contextmanager
-    def running(self, selected: list[Task]) -> Iterator[None]:
+    def running(self, selected: list[Task], *, locked: bool = False) -> Iterator[None]:
         """Surrounds the run. However that ends, it is reported and leaves no process behind."""
         started = time.monotonic()
+        self.lock = Lock(self.workspace.root, self.recipes, enforced=locked)
+        self.lock.check_tasks(selected)
         self.artifacts.tidy()
         for folder in self.artifacts.leftovers(self.plan):
             self.artifacts.withdraw(folder)
@@ -66,6 +70,7 @@ class Session:
             with self.artifacts.swapping:
                 self.artifacts.tidy()
                 self.memory.save()
+                self.lock.update(selected, self.display.warn)
                 self._report(selected, time.monotonic() - started)
 
     def is_current(self, name: str) -> bool:
@@ -74,7 +79,8 @@ class Session:
             return False
         try:
             recipe = self._recipe(self.plan.tasks[name], download=False)
-            known = self.judge.remembered(recipe)
+            if known := self.judge.remembered(recipe):
+                self.lock.check_outputs(recipe, known.outputs)
         except Exception:
             return False
         if known is None or known.faults:
@@ -92,6 +98,7 @@ class Session:
             reason = "forced" if self.force else self.judge.reason(recipe)
             with self.store.claim(recipe.key, lambda: self.display.waiting(name)):
                 status, outputs = self._restore(recipe) or ("ran", self._run(recipe, reason))
+            self.lock.check_outputs(recipe, outputs)
             reason = "" if status == "up-to-date" else reason
             self._done(recipe, outputs, Result(status, reason, time.monotonic() - started))
             return True
@@ -102,7 +109,9 @@ class Session:
 
     def _recipe(self, task: Task, *, download: bool) -> Recipe:
         """Every task passes here once its key is known, before it is looked up."""
-        return self.recipes.of(task, self.display.progress_of(task.name) if download else None)
+        recipe = self.recipes.of(task, self.display.progress_of(task.name) if download else None)
+        self.lock.check_causes(recipe)
+        return recipe
 
     def _is_forced(self, recipe: Recipe) -> bool:
         return (self.force or bool(self.judge.redo(recipe.task.name))) and recipe.key not in self._built
@@ -146,9 +155,7 @@ class Session:
 
     def _restock(self, task: Task) -> None:
         """The store has lost an input of this task. Take it back from artifacts/, where it was up to date."""
-        links = [link for found in task.links.values() for link in found]
-        for link in links:
-            links += link["companions"].values()
+        for link in task.all_links():
             producer = self.plan.tasks[link["task"]]
             for output in link["outputs"]:
                 path = self.workspace.root / producer.folder / producer.outputs[output]
@@ -157,14 +164,13 @@ class Session:
                         f"{self.workspace.shown(path)} changed during the build.", "Run doit again."
                     )
 
-    def _run(self, recipe: Recipe, reason: str) -> Outputs:
-        task = recipe.task
-        self.display.started(task.name, reason)
-        if self._is_forced(recipe):  # What was recorded is in doubt until this run has succeeded.
-            self.store.drop_record(recipe.key)
-            self.memory.update(task.name, {"redo": "its forced run did not finish"})
-        outputs = self._execute(recipe)
-        changed = [path for path, snapshot in recipe.read.items() if not snapshot.still_holds()]
+    def _check_inputs(self, recipe: Recipe, outputs: Outputs) -> None:
+        """Refuse a result that may have been made from anything but what its key says."""
+
+        def is_output(sha256: str) -> bool:
+            return any(sha256 in self.store.blobs_of(ref) for ref in outputs.values())
+
+        changed = [path for path, snapshot in recipe.read.items() if not snapshot.still_holds(is_output)]
         for need in (fact[6:] for fact in recipe.facts if fact.startswith("needs ")):
             if self.artifacts.faults(self.plan.tasks[need], self.recipes.outputs[need]):
                 changed.append(self.plan.tasks[need].folder)
@@ -175,6 +181,17 @@ class Session:
             raise UserError(message, "Run doit again. A stage must not write to its own inputs.")
         if recipe.doubt:
             raise UserError(f"{recipe.doubt}.", "The result was not kept, since it could go stale.")
+
+    def _run(self, recipe: Recipe, reason: str) -> Outputs:
+        task = recipe.task
+        self.display.started(task.name, reason)
+        if self._is_forced(recipe):  # What was recorded is in doubt until this run has succeeded.
+            self.store.drop_record(recipe.key)
+            self.memory.update(task.name, {"redo": "its forced run did not finish"})
+        outputs = {n: self.store.add(Path(file)) for n, file in recipe.frozen.items()} or self._execute(
+            recipe
+        )
+        self._check_inputs(recipe, outputs)
         self.store.write_record(recipe.key, outputs, task.stage)
         self._built.add(recipe.key)
         for (

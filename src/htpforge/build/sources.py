@@ -1,5 +1,6 @@
 """Looks at what a task reads from outside the build: paths, URLs, programs and code."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -82,6 +83,7 @@ class Sources:
         return near or "Paths start at the folder of pipeline.yaml."
 
     def _download(self, written: Any, progress: Progress | None) -> Source:
+        downloads = self.workspace.store_folder / "downloads"
         name = hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()
         label, path, ref = self.memory.lookups.get(name, ("", "", ""))
         if not path or self.memory.hasher.snapshot(os.path.join(self._root, path), source=True).ref != ref:
@@ -90,10 +92,15 @@ class Sources:
             from htpforge.sources.remote import fetch, parse_source
 
             source = parse_source(written)
-            fetched = fetch(source, self.workspace.store_folder / "downloads", progress)
+            fetched = fetch(source, downloads, progress)
             label, path = source.label, self.workspace.shown(fetched)
             self._snapshots.pop(str(fetched), None)
             self.memory.lookups[name] = [label, path, self.snapshot(path).ref]
+        for folder in Path(self._root, path).parents:  # Pruning takes the longest unused first.
+            if folder.parent == downloads:
+                with contextlib.suppress(OSError):
+                    os.utime(folder)
+                break
         return Source(label, path, self.snapshot(path))
 
     def related(self, source: Source, asker: str, ask: Callable[[Path], list[Path]]) -> dict[str, Snapshot]:

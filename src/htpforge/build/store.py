@@ -100,7 +100,7 @@ class Store:
 
     def _sweep(self) -> None:
         """Remove the scratch folders of builds that were killed."""
-        for left in self._scratch.parent.glob("*"):
+        for left in self._scratch.parent.glob("[0-9a-f]" * 16):
             with contextlib.suppress(OSError), self.claim(left.name, None):
                 remove(left)
 

@@ -36,7 +36,12 @@ class Workspace:
             self.folder /= f"repos/{hashlib.sha256(os.fsencode(root)).hexdigest()[:16]}"
 
     def plan(self, overrides: Mapping[str, str]) -> Plan:
-        return load_plan(self.root, overrides, self.folder / "plan.json")
+        plan = load_plan(self.root, overrides, self.folder / "plan.json")
+        ignore = self.root / STORE / ".gitignore"
+        if self.store_folder == ignore.parent and not ignore.exists():
+            with contextlib.suppress(OSError):
+                ignore.write_text("*\n")
+        return plan
 
     def log_path(self, task: str) -> Path:
         return self.folder / "logs" / f"{task.replace(':', '.', 1)}.log"
@@ -44,11 +49,6 @@ class Workspace:
     def shown(self, path: str | Path) -> str:
         """A path as the user knows it: from the repo's root if it is inside."""
         return str(path).removeprefix(f"{self.root}{os.sep}")
-
-    def keep_out_of_git(self) -> None:
-        ignore = self.store_folder / ".gitignore"
-        if self.store_folder == self.root / STORE and not ignore.exists():
-            ignore.write_text("*\n")
 
 
 class Memory:

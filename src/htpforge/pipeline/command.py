@@ -8,7 +8,7 @@ from typing import Any
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Piece
 from htpforge.pipeline.problems import Place, Problems
-from htpforge.pipeline.template import look_up, split, word
+from htpforge.pipeline.template import look_up, size_of, split, word
 
 _SEPARATORS = "();|&\n`"
 # After these words comes another command.
@@ -39,6 +39,8 @@ def parse_command(text: str, scope: Mapping[str, Any], place: Place, problems: P
                 pieces.append({"words": [word(v) for v in (value if isinstance(value, list) else [value])]})
         except UserError as error:
             problems.add(place, error.message, error.fix)
+        else:
+            problems.expand(place, size_of(pieces[-1]))
     return pieces
 
 

@@ -12,7 +12,7 @@ _COARSE_TICK_NS = 2_000_000_000
 
 def stamp(status: os.stat_result) -> str:
     """Changes whenever the file does. Unlike mtime, ctime cannot be set back."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ino} {status.st_nlink} {status.st_ctime_ns}"
 
 
 def signature(path: str | Path) -> str | None:

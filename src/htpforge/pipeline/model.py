@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -57,23 +57,28 @@ class Task:
     stage: str
     axes: dict[str, str]
     needs: list[str]
-    links: dict[str, list[Link]]
-    sources: dict[str, list[Any]]  # Paths and URLs, as written.
-    outputs: dict[str, str]
-    options: dict[str, Any]
-    paths: list[Pointer]  # The options of format `path`.
-    functions: list[Pointer]  # The options of format `function`.
-    command: list[Piece]
-    programs: list[str]  # Found in the command. Any may be absent: it could be a shell function.
-    tools: list[str]
-    env: dict[str, str | None]  # None takes the value from the caller's environment.
-    code: list[str]  # Keys of `Plan.code`.
-    timeout: float | None
+    links: dict[str, list[Link]] = field(default_factory=dict)
+    sources: dict[str, list[Any]] = field(default_factory=dict)  # Paths and URLs, as written.
+    outputs: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    paths: list[Pointer] = field(default_factory=list)  # The options of format `path`.
+    functions: list[Pointer] = field(default_factory=list)  # The options of format `function`.
+    command: list[Piece] = field(default_factory=list)
+    programs: list[str] = field(default_factory=list)  # Found in the command; any may be absent.
+    tools: list[str] = field(default_factory=list)
+    env: dict[str, str | None] = field(default_factory=dict)  # None takes the caller's value.
+    code: list[str] = field(default_factory=list)  # Keys of `Plan.code`.
+    timeout: float | None = None
 
     @property
     def folder(self) -> str:
         """Where its outputs appear, from the repo's root."""
-        return f"{ARTIFACTS}/{self.name.replace(':', '/', 1)}"
+        return folder_of(self.name)
+
+    def all_links(self) -> list[Link]:
+        """Its links, and their companions."""
+        links = [link for found in self.links.values() for link in found]
+        return links + [companion for link in links for companion in link["companions"].values()]
 
 
 @dataclass
@@ -119,6 +124,8 @@ class Plan:
             found = [t.name for t in tasks if fnmatch.filter((t.name, t.stage), word)]
         else:
             found = [t.name for t in self.tasks.values() if f"{word}/".startswith(f"{t.folder}/")]
+        if word.startswith("-"):
+            raise UserError(f"The option {word} comes after a task's name.", "Put options first.")
         if not found:
             hint = did_you_mean(word, [*self.stages, *self.tasks])
             raise UserError(f"{PIPELINE} has no task {word}.", hint or "`doit list --all` shows them.")
@@ -136,6 +143,10 @@ class Plan:
         while place not in lines:
             place = place.rpartition(".")[0]
         return f"{PIPELINE}:{lines[place]}"
+
+
+def folder_of(task: str) -> str:
+    return f"{ARTIFACTS}/{task.replace(':', '/', 1)}"
 
 
 def is_url(source: Any) -> bool:

@@ -7,6 +7,7 @@ Place = tuple[str | int, ...]
 """The keys and indices that lead to a value in the file."""
 
 MAX_SHOWN = 50
+MAX_EXPANDED = 2_000_000
 
 
 class Problems:
@@ -14,6 +15,15 @@ class Problems:
         self.lines: dict[Place, int] = {(): 1}
         self._found: dict[tuple[int, str], None] = {}
         self.count = 0  # Repeats included, so that a caller can tell whether a step added any.
+        self._expanded = 0
+
+    def expand(self, place: Place, values: int) -> None:
+        """Count values that go into the plan, and stop at once if there are too many."""
+        self._expanded += values
+        if self._expanded > MAX_EXPANDED:
+            message = f"over all its tasks, the pipeline expands past the limit of {MAX_EXPANDED:,} values."
+            self.add(place, message, "Put large data in a file, and give it as an input.")
+            raise self.error()
 
     def add(self, place: Place, message: str, fix: str = "") -> None:
         """Note a problem. One that every variant of a stage has is reported once."""

@@ -38,6 +38,10 @@ class Draft:
     gathered: list[str]  # The names of the variants that it gathers.
     wired: bool  # False after an error upstream: only what the stage itself says can be checked.
 
+    def was_refused(self, key: str, problems: Problems) -> bool:
+        """Whether the file has this key, but it was left out for not fitting the schema."""
+        return not self.wired and key not in self.body and self.at(key) in problems.lines
+
     def at(self, *place: str | int) -> Place:
         return ("stages", self.stage, *place)
 
@@ -54,27 +58,32 @@ class TaskMaker:
     def add(self, draft: Draft) -> bool:
         """Add a task to the plan. False if the tasks that follow cannot be wired to it."""
         needs = [name for names in draft.needs.values() for name in names]
-        task = Task(
-            draft.name, draft.stage, draft.axes, needs, {}, {}, {}, {}, [], [], [], [], [], {}, [], None
-        )
+        task = Task(draft.name, draft.stage, draft.axes, needs)
         self._process(draft, task)
-        sound = self._options(draft, draft.type, task) if draft.type else True
-        if not sound or not self._unchecked.isdisjoint(needs):
-            self._unchecked.add(task.name)
         self.wiring.types[task.name] = {}
         try:
-            if draft.type and sound:
-                self._check(draft, draft.type, task)
-            self._inputs(draft, task, sound)
-            self._outputs(draft, task, sound)
-        except Exception as error:  # In a hook of the stage type.
+            self._fill(draft, task)
+        except UserError:
+            raise  # A limit was passed.
+        except Exception as error:
+            if draft.type is None:
+                raise
             self.problems.add(draft.at("uses"), f"{draft.body['uses']}: {describe_crash(error, self.root)}.")
-        if draft.type:
-            self._formats(draft, draft.type, task)
-        else:
-            self._command(draft, task)
+            draft.wired = False  # One of the type's hooks, or its schema, is faulty.
         self.plan.tasks[task.name] = task
         return draft.wired
+
+    def _fill(self, draft: Draft, task: Task) -> None:
+        sound = self._options(draft, draft.type, task) if draft.type else True
+        if not sound or not self._unchecked.isdisjoint(task.needs):
+            self._unchecked.add(task.name)
+        if draft.type and sound:
+            self._check(draft, draft.type, task)
+            self._formats(draft, draft.type, task)
+        self._inputs(draft, task, sound)
+        self._outputs(draft, task, sound)
+        if draft.type is None:
+            self._command(draft, task)
 
     def _filled(self, draft: Draft, key: str, default: Any) -> Any:
         """A part of the stage with its substitutions made, or the default if that fails."""
@@ -104,11 +113,9 @@ class TaskMaker:
     def _options(self, draft: Draft, type_: StageType, task: Task) -> bool:
         before = self.problems.count
         given = self._filled(draft, "with", {})
-        if self.problems.count > before or (
-            "with" not in draft.body and draft.at("with") in self.problems.lines and not draft.wired
-        ):
+        if self.problems.count > before or draft.was_refused("with", self.problems):
             return False
-        task.options = OptionSchema(type_.options).complete(given)
+        task.options = json.loads(json.dumps(OptionSchema(type_.options).complete(given)))
         # A default of null says that the option is unset, even where null could not be written.
         written = {name: value for name, value in task.options.items() if value is not None or name in given}
         for fault in faults(type_.options, written):
@@ -257,10 +264,8 @@ class TaskMaker:
             task.outputs[name] = path.as_posix()
 
     def _command(self, draft: Draft, task: Task) -> None:
-        if not draft.wired and any(
-            key not in draft.body and draft.at(key) in self.problems.lines for key in ("inputs", "outputs")
-        ):
-            return  # They were refused, and every mention of them would be too.
+        if draft.was_refused("inputs", self.problems) or draft.was_refused("outputs", self.problems):
+            return  # Every mention of them would be refused too.
         names = {key: {name: name for name in draft.body.get(key, {})} for key in ("inputs", "outputs")}
         task.command = parse_command(
             as_text(draft.body["run"]), draft.scope | names, draft.at("run"), self.problems

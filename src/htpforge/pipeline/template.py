@@ -105,7 +105,14 @@ def substitute(value: Any, scope: Mapping[str, Any], place: Place, problems: Pro
         }
     if isinstance(value, str) and "${" in value:
         try:
-            return _fill(value, scope)
+            value = _fill(value, scope)
         except UserError as error:
             problems.add(place, error.message, error.fix)
+    problems.expand(place, size_of(value))
     return value
+
+
+def size_of(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return 1 + sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return 1 + len(value) // 100 if isinstance(value, str) else 1
