@@ -23,6 +23,7 @@ from htpforge.qnn.process import Worker
 from htpforge.qnn.target import check_target
 from htpforge.quant.calibrate import calibrate
 from htpforge.runtime import cpu_session
+from htpforge.samples.store import write_samples
 from support import REPO
 from support.toolchain import compile_files, conv_graph, onnx_model
 
@@ -236,7 +237,7 @@ def test_a_paddle_3_export_needs_no_pdmodel(tmp_path):
     assert "Conv" in {node.op_type for node in convert(tmp_path).graph.node}
 
 
-def test_very_uneven_depthwise_channels_keep_their_accuracy():
+def test_very_uneven_depthwise_channels_keep_their_accuracy(tmp_path):
     """OpenPPL/ppq#419. The weights span four decades, and the next layer needs every channel."""
     gains = np.logspace(-2, 2, 8, dtype="f")
     model = onnx_model(
@@ -246,5 +247,6 @@ def test_very_uneven_depthwise_channels_keep_their_accuracy():
         depthwise=noise(8, 1, 3, 3) * gains[:, None, None, None],
         pointwise=noise(4, 8, 1, 1) / gains[None, :, None, None],
     )
-    *calibration, held_out = ({"x": noise(1, 8, 8, 8, seed=seed)} for seed in range(9))
+    *feeds, held_out = ({"x": noise(1, 8, 8, 8, seed=seed)} for seed in range(9))
+    calibration = write_samples(tmp_path, ["x"], [("noise", feed) for feed in feeds], []).calibration
     assert sqnr_db(model, lowered(model, calibration, precision="w8a16", recipe="accurate"), held_out) > 25

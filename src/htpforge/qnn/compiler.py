@@ -39,15 +39,15 @@ def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes
     try:
         return _compile(worker, graphs, target)
     except LibraryError as error:
-        graph = next((graph for graph in graphs if graph.name == error.subject.get("graph")), None)
-        if graph is None and error.function != CRASH:
+        failed = next((graph for graph in graphs if graph.name == error.subject.get("graph")), None)
+        if failed is None and error.function != CRASH:
             raise UserError(
                 f"QNN {worker.release()} cannot compile for {target.soc.name}: {error.reasons}",
                 "A chip needs libraries that are newer than it is: upgrade onnxruntime-qnn, or `sdk`.",
             ) from None
-        if graph is None and len(graphs) > 1:
+        if failed is None and len(graphs) > 1:
             raise
-        raise _explained(error, graph or graphs[0], target, worker.folder) from None
+        raise _explained(error, failed or graphs[0], target, worker.folder) from None
 
 
 def _compile(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes:

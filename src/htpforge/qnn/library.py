@@ -12,7 +12,7 @@ from htpforge.errors import UserError
 WHEEL = "onnxruntime-qnn"
 WHEEL_OF_RELEASE = {(2, 47): "2.3.0", (2, 49): "2.5.0", (2, 51): "2.7.0"}
 REQUIRED = ("libQnnHtp.so", "libQnnSystem.so")
-_OPTIONAL = ("libHtpPrepare.so",)
+_OPTIONAL = ("libHtpPrepare.so", "libonnxruntime_providers_qnn.so")
 _SDK_FOLDERS = (".", "lib/x86_64-linux-clang", "onnxruntime_qnn")
 
 

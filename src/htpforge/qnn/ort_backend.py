@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -18,6 +19,7 @@ from htpforge.qnn.socs import Soc, Target
 
 _BOUNDARY_OPS = ("QuantizeLinear", "DequantizeLinear")
 _LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[\w:onnxruntime[^]]*\]")
+_MISMATCH = re.compile(r"ort_version_supported|Unable to find a valid interface")
 _NOISE = re.compile(r"File mapped weights|EPContext encryption|Some nodes were not|Rerunning with verbose")
 
 
@@ -40,16 +42,17 @@ def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[byte
         )
         lines = _LOG_PREFIX.sub("", done.stderr.decode(errors="replace")).splitlines()
         reasons = reasons_in([line for line in lines if not _NOISE.search(line)])
+        if _MISMATCH.search(reasons):
+            raise UserError(
+                f"ONNX Runtime, its QNN provider and the libraries in {libraries} do not suit each other:\n"
+                f"{reasons}",
+                "Use onnxruntime-qnn 2.5.0 or later, with no SDK older than it; or use backend: native.",
+            )
         if done.returncode:
-            fix = "Try backend: native, or another precision."
-            if "ort_version_supported" in reasons:
-                fix = (
-                    "Upgrade onnxruntime-qnn to suit this onnxruntime; `sdk` can still name older libraries."
-                )
             raise UserError(
                 f"ONNX Runtime could not compile the model for {soc.name} "
                 f"({describe_exit(done.returncode)}):\n{reasons}",
-                fix,
+                "Try backend: native, or another precision.",
             )
         result = folder / "model_ctx.onnx"
         name, sources = _read_result(onnx.load(result if result.exists() else model), soc, reasons)
@@ -84,21 +87,18 @@ def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, d
             f"{listed or 'part of it'}{more} on the CPU.\n{reasons}".strip(),
             "Try backend: native or another precision, or cut the model before those nodes with `outputs`.",
         )
-    # The binary calls a tensor by the model's name for it, or at times by the name beyond its Q or DQ node.
-    named = {}
-    for name, source in sources.items():
-        inner = [
-            node.output[0]
-            for node in graph.node
-            if node.op_type == "QuantizeLinear" and node.input[0] == name
-        ]
-        inner += [
-            node.input[0]
-            for node in graph.node
-            if node.op_type == "DequantizeLinear" and node.output[0] == name
-        ]
-        named |= dict.fromkeys([name, *inner], source)
-    return contexts[0].name, named
+    return contexts[0].name, {
+        name: source for outer, source in sources.items() for name in [outer, *_inner_names(graph, outer)]
+    }
+
+
+def _inner_names(graph: onnx.GraphProto, outer: str) -> Iterator[str]:
+    """The binary calls a tensor by the model's name for it, or at times by the name beyond its Q or DQ."""
+    for node in graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[0] == outer:
+            yield node.output[0]
+        elif node.op_type == "DequantizeLinear" and node.output[0] == outer:
+            yield node.input[0]
 
 
 def _source(value: onnx.ValueInfoProto) -> Source:

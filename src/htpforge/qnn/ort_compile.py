@@ -8,9 +8,10 @@ def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str) -> None:
     import onnxruntime
     import onnxruntime_qnn
 
-    onnxruntime.register_execution_provider_library(
-        onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path()
-    )
+    # A provider refuses libraries older than itself, so an unpacked wheel's own comes first.
+    own = Path(libraries, Path(onnxruntime_qnn.get_library_path()).name)
+    plugin = str(own) if own.is_file() else onnxruntime_qnn.get_library_path()
+    onnxruntime.register_execution_provider_library(onnxruntime_qnn.EP_NAME, plugin)
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
     provider = {
         "backend_path": str(Path(libraries, "libQnnHtp.so")),
