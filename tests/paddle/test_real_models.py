@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 SHAPES = {
     "lcnet_textline_ori": [(1, 3, 80, 160), (2, 3, 80, 160)],
     "ppocr_v2_cls": [(1, 3, 48, 192), (2, 3, 32, 100)],
-    "ppocr_v4_det": [(1, 3, 64, 96), (2, 3, 96, 32)],
+    "ppocr_v4_det": [(1, 3, 64, 256), (2, 3, 32, 192)],
     "ppocr_v4_rec": [(1, 3, 48, 160), (2, 3, 48, 72)],
     "graph_only/ppocr_v5_mobile_det": [(1, 3, 64, 96), (2, 3, 96, 32)],
     "graph_only/ppocr_v5_mobile_rec_korean": [(1, 3, 48, 96), (2, 3, 48, 40)],

@@ -69,7 +69,7 @@ def fold(
     if kind == "Shape":
         return np.array(given[0].shape, object)
     known: list[Any] = [value.entries if value.data is None else value.data for value in given]
-    if math.prod(shape) > max([MAX_ELEMENTS, *(array.size for array in known if array is not None)]):
+    if math.prod(shape) > max(MAX_ELEMENTS, sum({id(a): a.size for a in known if a is not None}.values())):
         return None
     constant = [value.data is not None for value in given]
 

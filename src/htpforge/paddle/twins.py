@@ -90,7 +90,7 @@ TWINS: dict[str, Twin] = {
         for name in ("bicubic", "bilinear", "linear", "nearest", "trilinear")
     },
     **{
-        f"{name}_interp": Twin(f"legacy_{name}_interp", _INTERPOLATION, renamed=_LAYOUT)
+        f"{name}_interp": Twin(f"{name}_interp", _INTERPOLATION, renamed=_LAYOUT)
         for name in ("bilinear", "nearest")
     },
     **{f"{name}_v2": Twin(name) for name in ("isfinite", "isinf", "isnan")},
@@ -104,11 +104,13 @@ TWINS: dict[str, Twin] = {
     "assign_value": Twin("assign_value", "", adjust=_typed_values),
     "batch_norm": Twin("batch_norm", "X Mean Variance Scale Bias", "Y", _LAYOUT),
     "brelu": Twin("hardtanh"),
+    "broadcast_tensors": Twin("broadcast_tensors", "X*", "Out*"),
     "cast": Twin("cast", renamed={"out_dtype": "dtype"}),
     "clip": Twin("clip", "X Min|@min Max|@max"),
     "concat": Twin("concat", "X* AxisTensor|@axis"),
     "conv2d_transpose": _TRANSPOSED,
     "cumsum": Twin("cumsum", "X @axis"),
+    "dequantize_linear": Twin("dequantize_linear", "X Scale", "Y"),
     "depthwise_conv2d_transpose": _TRANSPOSED,
     "dropout": Twin("dropout", "X Seed @dropout_prob", renamed={"dropout_implementation": "mode"}),
     "einsum": Twin("einsum", "Operands*"),
@@ -162,6 +164,7 @@ TWINS: dict[str, Twin] = {
         "Result",
         {"Axis": "axis", "Reduce": "reduce", "Include_self": "include_self"},
     ),
+    "quantize_linear": Twin("quantize_linear", "X Scale", "Y"),
     "range": Twin("arange", "Start End Step"),
     "repeat_interleave": Twin(
         "repeat_interleave_with_tensor_index", "X RepeatsTensor|@Repeats", renamed={"dim": "axis"}

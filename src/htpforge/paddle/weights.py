@@ -25,7 +25,9 @@ def read_weights(path: Path, parameters: Mapping[str, TensorType], graph: Path) 
             f"{path} is missing: {graph.name} needs it for its {len(parameters)} parameters.",
             "Put the weights of the same export beside the graph.",
         )
-    names = sorted(parameters)
+    # An RNN's dropout state is declared as a parameter, but only some ways of saving store it.
+    scratch = {name: np.zeros(0, np.uint8) for name in parameters if name.endswith("_non_persistable")}
+    names = sorted(parameters.keys() - scratch)
     arrays: list[np.ndarray] = []
     try:
         for array in _records(read_model_file(path)):
@@ -37,11 +39,13 @@ def read_weights(path: Path, parameters: Mapping[str, TensorType], graph: Path) 
             "Download or export the model again.",
         ) from None
 
+    if len(arrays) == len(parameters):
+        names = sorted(parameters)
     misfit = f"The weights in {path} do not fit the graph in {graph.name}"
     count = f"it holds {len(arrays)} tensors, and the graph has {len(names)} parameters"
     for name, array in zip(names, arrays, strict=False):
         found = TensorType(array.dtype.name, array.shape)
-        if found != parameters[name]:
+        if found != parameters[name] and name not in scratch:
             also = f"; {count}" if len(arrays) != len(names) else ""
             raise UserError(
                 f"{misfit}: {name} should be {parameters[name]}, but the file has {found}{also}.",
@@ -51,7 +55,7 @@ def read_weights(path: Path, parameters: Mapping[str, TensorType], graph: Path) 
         raise UserError(f"{misfit}, or the file is truncated: {count}.", _SAME_EXPORT)
     if len(arrays) > len(names):
         raise UserError(f"{misfit}: {count}.", _SAME_EXPORT)
-    return dict(zip(names, arrays, strict=True))
+    return scratch | dict(zip(names, arrays, strict=True))
 
 
 class _Cursor:

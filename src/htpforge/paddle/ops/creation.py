@@ -92,6 +92,13 @@ def arange(g: Builder, start: Value, end: Value, step: Value, *, dtype: str | in
     return cast(g, g.op("Range", *bounds, shape=[None]), result_type)
 
 
+@converts("range_v2")
+def closed_range(g: Builder, start: Value, end: Value, step: Value, *, dtype: str = "float32") -> Value:
+    first, last, stride = (scalar(g, cast(g, x, dtype_of(dtype)), "float64") for x in (start, end, step))
+    count = sizes(g, (last - first) / stride + 1)[0]
+    return cast(g, first + cast(g, positions(g, count), "float64") * stride, dtype_of(dtype))
+
+
 @converts("linspace")
 def linspace(g: Builder, start: Value, stop: Value, number: Value, *, dtype: str | int = "float32") -> Value:
     count = sizes(g, number)[0]

@@ -25,7 +25,7 @@ from htpforge.paddle.tensors import (
 )
 
 
-def _interpolation(mode: str, first_version: bool = False) -> Callable[..., Value]:
+def _interpolation(mode: str) -> Callable[..., Value]:
     def interpolate(
         g: Builder,
         x: Value,
@@ -46,8 +46,8 @@ def _interpolation(mode: str, first_version: bool = False) -> Callable[..., Valu
         target = sizes(g, size_list or out_size)
         factors = [] if target else numbers(scale_tensor, "scale") or np.ravel(scale).tolist()
         factors = [] if min(factors, default=0) <= 0 else factors * rank if len(factors) == 1 else factors
-        # The first version of these ops maps coordinates by the two sizes, and not by the scale.
-        if factors and (first_version or align_corners) and any(factor % 1 for factor in factors):
+        # Aligned corners map coordinates by the two sizes, and not by the scale.
+        if factors and align_corners and any(factor % 1 for factor in factors):
             extent = sizes_of(g, x)[2:]
             target = [_scaled(g, size, factor) for size, factor in zip(extent, factors, strict=True)]
             factors = []
@@ -62,7 +62,41 @@ def _interpolation(mode: str, first_version: bool = False) -> Callable[..., Valu
 
 
 def _scaled(g: Builder, size: Size, factor: float) -> Size:
-    return sizes(g, cast(g, vector(g, [size]), "float32") * factor)[0]
+    if isinstance(size, int):
+        return _fixed_length(size, factor)
+    return sizes(g, cast(g, size, "float32") * factor)[0]
+
+
+def _fixed_length(size: int, factor: float) -> int:
+    """Paddle multiplies in the scale's own precision, which has been double since 3.3."""
+    single = np.float32(factor)
+    return int(np.float32(size) * single if float(single) == factor else size * factor)
+
+
+def _safe_factor(size: int, factor: float, length: int) -> float:
+    """A float32 next to `factor` that gives `length` whether a runtime multiplies in single or double."""
+    single = np.float32(factor)
+    for _ in range(4):
+        lengths = int(np.float32(size) * single), int(size * float(single))
+        if lengths != (length, length):
+            single = np.nextafter(single, np.float32(np.inf if min(lengths) < length else 0))
+    return float(single)
+
+
+def _nearest_if_uneven(g: Builder, x: Value, lengths: list[int], factors: list[float]) -> Value | None:
+    """Paddle's own choice of pixels, where its rounding makes it pick others than a Resize would."""
+    picks, uneven = [], False
+    for i, (size, length) in enumerate(zip(map(int, x.shape[2:]), lengths, strict=True)):
+        at = np.arange(bounded(length), dtype=np.float32)
+        ratio = np.float32(1 / factors[i]) if factors else np.float32(size) / np.float32(length)
+        scale = np.float32(_safe_factor(size, factors[i], length) if factors else length / size)
+        picks.append(np.minimum(at * ratio, size - 1).astype(np.int64))
+        uneven |= not np.array_equal(picks[-1], (at / scale).astype(np.int64))
+    if not uneven:
+        return None
+    for axis, indices in enumerate(picks, 2):
+        x = g.op("Gather", x, g.constant(indices), axis=axis)
+    return x
 
 
 def _resize(
@@ -74,12 +108,25 @@ def _resize(
     align_corners: bool,
     align_mode: int,
 ) -> Value:
+    extent = [dim for dim in x.shape[2:] if isinstance(dim, int)]
+    lengths = [size for size in target if isinstance(size, int)]
+    if len(extent) == x.rank - 2 and len(lengths) == len(target):
+        lengths = lengths or list(map(_fixed_length, extent, factors))
+        if lengths == extent:
+            return x
+        if mode == "nearest" and not align_corners and (picked := _nearest_if_uneven(g, x, lengths, factors)):
+            return picked
+        factors = list(map(_safe_factor, extent, factors, lengths))
+
     if align_corners:
         coordinates = "align_corners"
     elif mode == "nearest" or (mode == "linear" and align_mode == 1):
         coordinates = "asymmetric"
-    else:
-        coordinates = "half_pixel"
+    elif mode == "cubic" and 1 in lengths:
+        raise Unsupported("bicubic interpolation to a size of 1 is not supported")
+    else:  # The two differ only for a length of 1, where Paddle takes the first pixel.
+        above_one = min(factors) >= 2 if factors and not lengths else len(lengths) == x.rank - 2
+        coordinates = "half_pixel" if above_one and 1 not in lengths else "pytorch_half_pixel"
     rounding = "round_prefer_ceil" if align_corners else "floor"
     return g.op(
         "Resize",
@@ -94,11 +141,11 @@ def _resize(
     )
 
 
-converts("nearest_interp")(_interpolation("nearest"))
-converts("linear_interp", "bilinear_interp", "trilinear_interp")(_interpolation("linear"))
+converts("nearest_interp", "legacy_nearest_interp")(_interpolation("nearest"))
+converts("linear_interp", "bilinear_interp", "legacy_bilinear_interp", "trilinear_interp")(
+    _interpolation("linear")
+)
 converts("bicubic_interp")(_interpolation("cubic"))
-converts("legacy_nearest_interp")(_interpolation("nearest", first_version=True))
-converts("legacy_bilinear_interp")(_interpolation("linear", first_version=True))
 
 
 @converts("grid_sample")

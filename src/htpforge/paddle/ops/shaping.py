@@ -98,6 +98,14 @@ def expand_as(g: Builder, x: Value, y: Value | None = None, *, target_shape: Seq
     return expand(g, x, sizes_of(g, y) if y else target_shape)
 
 
+@converts("broadcast_tensors")
+def broadcast_tensors(g: Builder, parts: list[Value]) -> list[Value]:
+    common = parts[0]
+    for part in parts[1:]:
+        common = tensors.expand(g, common, sizes_of(g, part))
+    return [tensors.expand(g, part, sizes_of(g, common)) for part in parts]
+
+
 @converts("meshgrid")
 def meshgrid(g: Builder, vectors: list[Value]) -> list[Value]:
     shape = [product(sizes_of(g, x)) for x in vectors]
