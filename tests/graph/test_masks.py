@@ -73,6 +73,15 @@ def test_a_row_that_is_all_masked_comes_out_as_it_did(form, huge):
     simplified(attention(FORMS[form], huge), feed, tolerance=1e-3)  # -1e4 itself rounds the logits so
 
 
+@pytest.mark.parametrize("huge", [-np.inf, LOWEST])
+def test_rows_that_are_zeroed_for_being_nan_still_are(huge):
+    source = attention(FORMS["bias from where"], huge)
+    guard = model("float y", "n = IsNaN(y) z = Where(n, zero, y)", outputs="z").graph
+    source.graph.node.extend(guard.node)
+    source.graph.output[0].name = "z"
+    assert "IsNaN" not in ops(simplified(source, {"x": logits(), "mask": PADDED * [[1], [0]]}))
+
+
 @given(
     st.sampled_from(sorted(FORMS)),
     st.sampled_from([0.01, 1, 300]),

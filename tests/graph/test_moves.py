@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -82,12 +83,18 @@ def test_a_node_that_does_nothing_goes(node):
     assert ops(simplified(model("float[2,3] x", f"r = Tanh(x) y = {node}", **constants))) == ["Tanh"]
 
 
+@pytest.mark.parametrize(("other", "left"), [("[4,3]", ["Add"]), ("[1,3]", ["Expand", "Add"])])
+def test_an_expand_goes_if_its_reader_broadcasts_as_far(other, left):
+    source = model(f"float[1,3] x, float{other} z", "e = Expand(x, full) y = Add(e, z)", full=[4, 3])
+    assert ops(simplified(source)) == left
+
+
 @st.composite
 def shapes(draw):
     """A shape of 24 elements."""
     factors = draw(st.permutations([2, 2, 2, 3, 1]))
     cuts = [0, *sorted(draw(st.sets(st.integers(1, 4), max_size=3))), 5]
-    return [math.prod(factors[start:end]) for start, end in zip(cuts, cuts[1:], strict=False)]
+    return [math.prod(factors[start:end]) for start, end in itertools.pairwise(cuts)]
 
 
 @settings(max_examples=80)

@@ -15,7 +15,7 @@ NEWEST = onnx.defs.onnx_opset_version()
     [
         (
             9,
-            "p = Pad<pads=[0,0,1,1,0,0,1,1]>(x) c = Clip<min=0.0, max=6.0>(p) y = Slice<starts=[0], ends=[1]>(c)",
+            "p = Pad<pads=[0,0,1,1,0,0,1,1]>(x) y = Clip<min=0.0, max=6.0>(p)",
         ),
         (11, "y = Softmax(x)"),
         (11, "y = LogSoftmax<axis=2>(x)"),

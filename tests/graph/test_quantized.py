@@ -11,8 +11,15 @@ MS = "com.microsoft."
 X, Y = "x, xs, xz", "ys, yz"
 RNG = np.random.default_rng(0)
 CONSTANTS = {
-    "xs": 0.02, "xz": np.uint8(120), "ys": 0.031, "yz": np.uint8(100), "signed": np.int8(3),
-    "ws": [0.001, 0.002, 0.003, 0.0015], "wz": np.zeros(4, np.int8), "one": 0.002, "zero": np.int8(0),
+    "xs": 0.02,
+    "xz": np.uint8(120),
+    "ys": 0.031,
+    "yz": np.uint8(100),
+    "signed": np.int8(3),
+    "ws": [0.001, 0.002, 0.003, 0.0015],
+    "wz": np.zeros(4, np.int8),
+    "one": 0.002,
+    "zero": np.int8(0),
     # Weights of seven bits, which no processor's integer kernel saturates on.
     "kernel": RNG.integers(-63, 64, (4, 4, 3, 3)).astype(np.int8),
     "matrix": RNG.integers(-63, 64, (4, 4)).astype(np.int8),
@@ -137,8 +144,8 @@ def test_the_sixteen_bit_ops_of_older_opsets_become_standard_ones():
 @pytest.fixture
 def float_file(tmp_path):
     body = """c = Conv<pads=[1,1,1,1]>(x, w, b) r = Relu(c) p = MaxPool<kernel_shape=[2,2]>(r) s = Sigmoid(p)
-              m = Mul(p, s) a = Add(m, p) j = Concat<axis=1>(a, s) g = GlobalAveragePool(j) f = Reshape(g, flat)
-              h = Gemm(f, v, d) y = MatMul(h, u)"""
+              m = Mul(p, s) a = Add(m, p) j = Concat<axis=1>(a, s) g = GlobalAveragePool(j)
+              f = Reshape(g, flat) h = Gemm(f, v, d) y = MatMul(h, u)"""
     weights = {"w": (4, 3, 3, 3), "b": (4,), "d": (4,), "v": (8, 4), "u": (4, 4), "flat": [1, 8]}
     onnx.save(
         model("float[1,3,6,6] x", body, outputs="float[1,4] y", opset=17, **weights), tmp_path / "float.onnx"

@@ -4,8 +4,18 @@ import pytest
 from support.graph import model, ops, simplified
 
 NUMBERS = {
-    "zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "five": 5.0, "six": 6.0,
-    "sixth": 0.166667, "root2": 1.4142135, "inverse": 0.70710678, "k": 0.044715, "c": 0.7978845608,
+    "zero": 0.0,
+    "half": 0.5,
+    "one": 1.0,
+    "two": 2.0,
+    "three": 3.0,
+    "five": 5.0,
+    "six": 6.0,
+    "sixth": 0.166667,
+    "root2": 1.4142135,
+    "inverse": 0.70710678,
+    "k": 0.044715,
+    "c": 0.7978845608,
 }
 RELU6 = "a = Add(x, three) r = Clip(a, zero, six)"
 ERF = "d = Div(x, root2) e = Erf(d) p = Add(e, one)"

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from htpforge import UserError
-from htpforge.graph import check
+from htpforge.graph import check, opsets
 from htpforge.graph.passes import noops
 from htpforge.graph.simplify import simplify
 from support.graph import assert_static, dims, model, ops, run, simplified
@@ -99,8 +99,9 @@ def test_random_ops_are_refused():
     )
 
 
-BRANCHES = """y = If(c) <then_branch = t () => (a) { k = Constant<value_float=2.0>() m = Mul(x, k) a = Tanh(m) },
-                         else_branch = e () => (b) { b = Exp(x) }>"""
+BRANCHES = """y = If(c) <
+    then_branch = t () => (a) { k = Constant<value_float=2.0>() m = Mul(x, k) a = Tanh(m) },
+    else_branch = e () => (b) { b = Exp(x) }>"""
 
 
 @pytest.mark.parametrize(("size", "left"), [(1, ["Mul", "Tanh"]), (2, ["Exp"])])
@@ -158,10 +159,17 @@ def test_the_models_metadata_is_kept_and_its_stack_traces_are_not():
     assert b"someone" not in result.SerializeToString()
 
 
-def test_a_wrong_rewrite_is_caught_even_behind_a_saturated_output(monkeypatch):
+def test_a_wrong_rewrite_is_left_out_even_behind_a_saturated_output(monkeypatch):
     monkeypatch.setitem(noops.RULES, "Abs", noops.identity)
     source = model("float[64] x", "a = Abs(x) t = Tanh(a) s = Add(t, big) y = Sigmoid(s)", big=50.0)
-    assert "tensor t differs" in str(refusal(source))
+    with pytest.warns(UserWarning, match="tensor t differs"):
+        assert ops(simplify(source)) == ops(source)
+
+
+def test_a_result_that_differs_without_any_rewrite_is_an_error(monkeypatch):
+    monkeypatch.setattr(opsets, "adapt", lambda *_: None)
+    with pytest.warns(UserWarning):
+        assert "tensor y differs" in str(refusal(model("float[2,3,4] x", "y = Softmax(x)", opset=11)))
 
 
 def test_the_check_gives_token_ids_that_reach_the_whole_table():
@@ -174,6 +182,7 @@ def test_the_check_gives_token_ids_that_reach_the_whole_table():
     assert check.compare(one, other).tensor == "y"
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_model_that_amplifies_rounding_errors_passes_the_check():
     lines = [f"p{i} = MatMul(x{i}, w) m{i} = Mul(p{i}, a) x{i + 1} = Sin(m{i})" for i in range(12)]
     result = simplify(model("float[1,16] x0", "\n".join(lines), outputs="x12", w=(16, 16), a=3.3))

@@ -1,5 +1,6 @@
 """Small ONNX models written as text, and ONNX Runtime as the judge of what simplify makes of them."""
 
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -66,7 +67,8 @@ def assert_static(proto):
 
 def simplified(source, feed=None, *, tolerance=1e-5, **options):
     """The simplified model, once ONNX Runtime has given the same results for it as for the source."""
-    result = simplify(source, **options)
+    with warnings.catch_warnings(action="error"):  # it warns if it had to leave the rewrites out
+        result = simplify(source, **options)
     assert_static(result)
     assert [v.name for v in result.graph.output] == [v.name for v in source.graph.output]
     feed = {**random_feed(source), **random_feed(result), **(feed or {})}

@@ -29,6 +29,10 @@ class Difference:
     tensor: str
     error: float  # relative to the tensor's size; for integers, the share that differs
 
+    def __str__(self) -> str:
+        amount = f"by {self.error:.2%}" if np.isfinite(self.error) else "in its size, or is not finite"
+        return f"tensor {self.tensor} differs {amount}"
+
 
 def compare(
     source: onnx.ModelProto, result: onnx.ModelProto, flags: Collection[str] = ()

@@ -4,6 +4,7 @@ from htpforge.graph.editor import Editor
 from htpforge.graph.passes import (
     activations,
     arithmetic,
+    broadcasts,
     duplicates,
     fold_backward,
     fold_forward,
@@ -19,7 +20,7 @@ from htpforge.graph.passes import (
     splits,
 )
 
-_TIDY = (noops.RULES, arithmetic.RULES, moves.RULES, quantized.RULES)
+_TIDY = (noops.RULES, arithmetic.RULES, broadcasts.RULES, moves.RULES, quantized.RULES)
 # These match small ops that the folds would take apart, so they come first.
 _RECOGNISE = (activations.RULES, norms.RULES, masks.RULES)
 _FOLD = (

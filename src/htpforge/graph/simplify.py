@@ -2,6 +2,7 @@
 
 import gc
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from htpforge.graph.values import IR_VERSION, OPSET, operands
 
 Source = Path | str | onnx.ModelProto
 _MANY_WEIGHTS = 4_000_000
+_REPORT = "This is a bug in htpforge: please report it with the model."
 
 
 def simplify(
@@ -40,30 +42,40 @@ def simplify(
             return prepare(proto, "the model", shapes or {}, outputs or ())
         return prepare(load(Path(source)), str(source), shapes or {}, outputs or ())
 
+    def only_frozen() -> onnx.ModelProto:
+        return _finish(_frozen(read()[0]), metadata)
+
     model, original = read()
+    metadata = dict(model.metadata_props)
     # Integer kernels round, and on some processors saturate, in their own ways, and some crash on inputs that
     # may be left out. So quantized operators are compared in the form that defines them.
-    as_saved = not any(map(is_quantized_operator, model.graph.all_nodes()))
+    if any(map(is_quantized_operator, model.graph.all_nodes())):
+        original = only_frozen()
     g = _frozen(model)
     rewrite(g)
-    result, flags = _finish(g), g.flags
-    onnx.helper.set_model_props(result, model.metadata_props)
+    result, flags = _finish(g, metadata), g.flags
     del model, g
     if sum(math.prod(tensor.dims) for tensor in result.graph.initializer) > _MANY_WEIGHTS:
         gc.collect()  # the graph is full of cycles, and holds a copy of the weights
 
     try:
-        if as_saved:
-            return _checked(original, result, flags)
+        difference = check.compare(original, result, flags)
     except check.SourceDoesNotRun as reason:
         print(f"ONNX Runtime cannot run the model as saved ({reason}). Checking it at opset {OPSET} instead.")
-    try:
-        return _checked(_finish(_frozen(read()[0])), result, flags)
-    except check.SourceDoesNotRun as reason:
-        raise UserError(
-            f"the model does not run in ONNX Runtime, so nothing can be checked against it: {reason}",
-            "Check that `shapes` gives sizes that the model accepts, or cut the graph earlier with `outputs`.",
-        ) from None
+        original = only_frozen()
+        difference = _compare(original, result, flags)
+    if difference is None:
+        return result
+    warnings.warn(
+        f"The rewrites for HTP are left out, because with them {difference}. {_REPORT}", stacklevel=2
+    )
+    result = only_frozen()
+    if (difference := _compare(original, result, set())) is None:
+        return result
+    raise UserError(
+        f"the simplified model does not compute what its source does: {difference}.",
+        f"{_REPORT} Meanwhile, `outputs` can cut the graph before that tensor.",
+    )
 
 
 def _frozen(model: ir.Model) -> Editor:
@@ -76,19 +88,17 @@ def _frozen(model: ir.Model) -> Editor:
     return g
 
 
-def _checked(original: onnx.ModelProto, result: onnx.ModelProto, flags: set[str]) -> onnx.ModelProto:
-    difference = check.compare(original, result, flags)
-    if difference is not None:
+def _compare(original: onnx.ModelProto, result: onnx.ModelProto, flags: set[str]) -> check.Difference | None:
+    try:
+        return check.compare(original, result, flags)
+    except check.SourceDoesNotRun as reason:
         raise UserError(
-            f"the simplified model does not compute what its source does: tensor {difference.tensor} "
-            f"differs by {difference.error:.2%}.",
-            "This is a bug in htpforge: please report it with the model. Meanwhile, `outputs` can cut the "
-            "graph before that tensor.",
-        )
-    return result
+            f"the model does not run in ONNX Runtime, so nothing can be checked against it: {reason}",
+            "Check that `shapes` gives sizes that the model takes, or cut the graph earlier with `outputs`.",
+        ) from None
 
 
-def _finish(g: Editor) -> onnx.ModelProto:
+def _finish(g: Editor, metadata: dict[str, str]) -> onnx.ModelProto:
     graph = g.graph
     interface.unguard_outputs(graph)
     interface.drop_unused_inputs(graph)
@@ -102,4 +112,5 @@ def _finish(g: Editor) -> onnx.ModelProto:
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="htpforge")
     # Exporters leave stack traces there, with their authors' paths.
     common.ClearMetadataAndDocStringPass()(model)
+    model.metadata_props.update(metadata)
     return ir.to_proto(model)

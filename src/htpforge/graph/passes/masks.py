@@ -8,8 +8,8 @@ the range hardly grows.
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -38,13 +38,17 @@ _MOVES = ("Expand", "Reshape", "Slice", "Tile", "Transpose")
 _DEEPEST = 10
 
 
-@dataclass
-class Masked:
+class Mask(NamedTuple):
+    places: ir.Value  # 1.0 where it masks, and 0.0 elsewhere
+    swallows: bool  # a row that is all masked comes out uniform, not as if it had no mask
+    infinite: bool  # or it comes out as NaN
+
+
+class Masked(NamedTuple):
     """A tensor as the sum of an ordinary part, if it has one, and huge negative numbers in some places."""
 
     rest: ir.Value | None
-    places: list[ir.Value] = field(default_factory=list)  # each is 1.0 where it masks, and 0.0 elsewhere
-    swallows: bool = True  # a row that is all masked comes out uniform, not as if it had no mask
+    masks: Sequence[Mask] = ()
 
 
 def softmax(g: Editor, node: ir.Node) -> bool:
@@ -53,14 +57,28 @@ def softmax(g: Editor, node: ir.Node) -> bool:
     if parts is None or parts.rest is None:
         return False
     axis = int64([attribute(node, "axis", -1) % rank(x) - rank(x)])
-    logits = _broadcast(g, parts.rest, x)
-    count = functools.reduce(lambda a, b: g.op("Add", a, b), parts.places)
-    if not parts.swallows:
-        count = g.reshape(count, (1,) * (rank(x) - rank(count)) + shape(count))
+    count = _count(g, parts.masks, x)
+    if not all(mask.swallows for mask in parts.masks):
         count = g.op("Sub", count, g.op("ReduceMin", count, axis))
+    # Exporters follow the softmax with a test for NaN, to find the rows that are all -inf.
+    for test in [reader for reader in node.outputs[0].consumers() if reader.op_type == "IsNaN"]:
+        closed = g.op("ReduceMin", _count(g, [mask for mask in parts.masks if mask.infinite], x), axis)
+        g.replace(test.outputs[0], _broadcast(g, _is_set(g, closed), x))
+    logits = _broadcast(g, parts.rest, x)
     floor = g.op("Add", g.op("ReduceMin", logits, axis), float32(-MARGIN))
     g.set_input(node, 0, g.op("Where", _is_set(g, count), floor, logits))
     return True
+
+
+def _count(g: Editor, masks: Sequence[Mask], logits: ir.Value) -> ir.Value:
+    """How many of the masks cover each place."""
+    places = [mask.places for mask in masks] or [g.constant(float32(0))]
+    count = functools.reduce(lambda a, b: g.op("Add", a, b), places)
+    return g.reshape(count, (1,) * (rank(logits) - rank(count)) + shape(count))
+
+
+def _added(places: ir.Value, level: float) -> Mask:
+    return Mask(places, level <= _SWALLOWS, level == -math.inf)
 
 
 def _split(g: Editor, value: ir.Value, factor: float, depth: int) -> Masked | None:
@@ -78,15 +96,15 @@ def _split(g: Editor, value: ir.Value, factor: float, depth: int) -> Masked | No
         return _where(g, node, factor, depth - 1)
     if node.op_type == "Mul" and (scaled := with_scalar(node)):
         parts = _split(g, scaled[0], factor * scaled[1], depth - 1)
-        if parts is not None and parts.rest is not None:
-            parts.rest = g.op("Mul", parts.rest, node.inputs[1])
-        return parts
+        if parts is None or parts.rest is None:
+            return parts
+        return Masked(g.op("Mul", parts.rest, node.inputs[1]), parts.masks)
     if (limits := bounds(node)) and limits[0] * factor <= _HUGE and limits[1] == math.inf:
-        return _split(g, first(node), factor, depth - 1)  # it only keeps two masks from adding up to -inf
+        parts = _split(g, first(node), factor, depth - 1)  # the limit only keeps masks from reaching -inf
+        return parts and Masked(parts.rest, [mask._replace(infinite=False) for mask in parts.masks])
     if node.op_type in _MOVES and (parts := _split(g, first(node), factor, depth - 1)):
-        parts.rest = None if parts.rest is None else _moved(g, node, parts.rest)
-        parts.places = [_moved(g, node, place) for place in parts.places]
-        return parts
+        masks = [mask._replace(places=_moved(g, node, mask.places)) for mask in parts.masks]
+        return Masked(None if parts.rest is None else _moved(g, node, parts.rest), masks)
     return None
 
 
@@ -97,10 +115,8 @@ def _constant(g: Editor, constant: np.ndarray, factor: float) -> Masked | None:
     if not huge.any() or huge.all() or np.abs(effect[~huge]).max() > -_HUGE / 4:
         return None
     rest = np.where(huge, 0, constant)
-    places = g.constant(compact(float32(huge)))
-    return Masked(
-        g.constant(float32(rest)) if rest.any() else None, [places], effect[huge].max() <= _SWALLOWS
-    )
+    mask = _added(g.constant(compact(float32(huge))), effect[huge].max())
+    return Masked(g.constant(float32(rest)) if rest.any() else None, [mask])
 
 
 def _sum(g: Editor, node: ir.Node, factor: float, depth: int) -> Masked | None:
@@ -116,7 +132,7 @@ def _sum(g: Editor, node: ir.Node, factor: float, depth: int) -> Masked | None:
         rest = right.rest if node.op_type == "Add" else g.op("Neg", right.rest)
     else:
         rest = g.op(node.op_type, left.rest, right.rest)
-    return Masked(rest, left.places + right.places, left.swallows and right.swallows)
+    return Masked(rest, [*left.masks, *right.masks])
 
 
 def _where(g: Editor, node: ir.Node, factor: float, depth: int) -> Masked | None:
@@ -125,15 +141,14 @@ def _where(g: Editor, node: ir.Node, factor: float, depth: int) -> Masked | None
         constant = array(fill)
         if constant is None or not constant.size or not (constant.astype(np.float64) * factor <= _HUGE).all():
             continue
-        place = g.op(
-            "Cast", condition if fill is if_true else g.op("Not", condition), to=int(ir.DataType.FLOAT)
-        )
+        chosen = condition if fill is if_true else g.op("Not", condition)
+        mask = _added(g.op("Cast", chosen, to=int(ir.DataType.FLOAT)), float(constant.flat[0]) * factor)
         test, known = made_by(condition, "Cast"), array(other)
         # `m.masked_fill(m.bool(), huge)` leaves only zeros of m.
         if (known is not None and not known.any()) or (fill is if_true and test and first(test) is other):
-            return Masked(None, [place], float(constant.flat[0]) * factor <= _SWALLOWS)
+            return Masked(None, [mask])
         parts = _split(g, other, factor, depth) or Masked(other)
-        return Masked(parts.rest, [*parts.places, place], parts.swallows)
+        return Masked(parts.rest, [*parts.masks, mask._replace(swallows=True)])
     return None
 
 
@@ -157,7 +172,7 @@ def _from_flags(g: Editor, value: ir.Value, factor: float) -> Masked | None:
     if not (levels.max() == 0 and levels.min() <= _HUGE):
         return None
     g.flags |= inputs
-    return Masked(None, [value if levels[1] else g.op("Sub", float32(1), value)], levels.min() <= _SWALLOWS)
+    return Masked(None, [_added(value if levels[1] else g.op("Sub", float32(1), value), levels.min())])
 
 
 def _times(a: np.ndarray | float, b: np.ndarray | float) -> np.ndarray:
@@ -211,9 +226,10 @@ def _moved(g: Editor, move: ir.Node, x: ir.Value) -> ir.Value:
 
 
 def _is_set(g: Editor, count: ir.Value) -> ir.Value:
-    cast = made_by(count, "Cast")
+    move = made_by(count, "Reshape")
+    cast = made_by(count if move is None else first(move), "Cast")
     if cast is not None and first(cast).dtype == ir.DataType.BOOL:
-        return first(cast)
+        return g.reshape(first(cast), shape(count))
     return g.op("Greater", count, float32(0.5))
 
 
