@@ -9,6 +9,9 @@ from htpforge.errors import UserError
 
 Options = dict[str, Any]
 
+NOTE = "htpforge-note: "
+"""Starts the line of a log that the build's summary shows."""
+
 
 class OptionError(UserError):
     """A UserError that is shown at an option's line. `option` is its name, or a path such as `shapes.x`."""
@@ -113,6 +116,10 @@ class Context:
     outputs: Mapping[str, Path]
     provenance: Mapping[str, Any] = field(default_factory=dict)
     progress: Callable[[str, int, int], None] = _no_progress
+
+    def note(self, text: str) -> None:
+        """Give the task one short line, such as its main figure, in the build's summary."""
+        print(NOTE + " ".join(text.split()))
 
     @property
     def inputs(self) -> dict[str, Path]:

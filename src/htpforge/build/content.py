@@ -10,7 +10,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -100,8 +100,8 @@ class Snapshot(NamedTuple):
     listing: Listing
     stamps: dict[str, str]
 
-    def still_holds(self, is_output: Callable[[str], bool]) -> bool:
-        """False after any write, even one that was undone. `is_output` is asked about a file's sha256."""
+    def still_holds(self, linked: Container[int]) -> bool:
+        """False after any write, even one that was undone. `linked` has inodes known to be linked to."""
         try:
             found = {name: stamp(status) for name, status in scan(self.path, source=True).items() if status}
         except OSError:
@@ -111,9 +111,8 @@ class Snapshot(NamedTuple):
         for name in (name for name, now in found.items() if now != self.stamps[name]):
             # A hard link, as installers and `ln` make, moves ctime though nothing was written.
             (*was, links_before, _), (*now, links, _) = self.stamps[name].split(), found[name].split()
-            sha256 = sha256_of(self.listing[name])
-            linked = was == now and (links != links_before or is_output(sha256))
-            if not linked or hash_file(Path(self.path, name)) != sha256:
+            only_linked = was == now and (links != links_before or int(now[-1]) in linked)
+            if not only_linked or hash_file(Path(self.path, name)) != sha256_of(self.listing[name]):
                 return False
             self.stamps[name] = found[name]
         return True

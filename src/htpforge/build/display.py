@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
+from htpforge.api import NOTE
 from htpforge.pipeline.model import ARTIFACTS, Task
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Display:
         self.withdrawn: list[str] = []
         self._finished = 0
         self._bars: Bars | None = None
+        self._notes: dict[str, str] = {}
         self._last_line: dict[str, float] = {}
         self._lock = threading.RLock()
         plain = os.environ.get("CI") or os.environ.get("TERM") == "dumb"
@@ -106,7 +108,9 @@ class Display:
             self._print(f"restored  {name}: {result.reason}", self.out, "cyan")
         elif result.status == "ran":
             why = f": {result.reason}" if self._bars else ""
-            self._print(f"ran       {name} in {result.seconds:.1f} s{why}", self.out, "green")
+            notes = [line.partition(NOTE)[2] for line in _tail(log, 1000) if NOTE in line]
+            self._notes[name] = note = f"  ({notes[-1]})" if notes else ""
+            self._print(f"ran       {name} in {result.seconds:.1f} s{why}{note}", self.out, "green")
             if self.show_logs:
                 with contextlib.suppress(OSError), open(log, encoding="utf-8", errors="replace") as lines:
                     for line in lines:
@@ -137,6 +141,7 @@ class Display:
         for task, result in rows:
             files = list(task.outputs.values()) if result.status != "failed" else []
             where = f"{task.folder}/{files[0] if len(files) == 1 else ''}" if files else ""
+            where += self._notes.get(task.name, "")
             lines.append(
                 f"{task.name:<{width}}  {result.status:<8} {result.seconds:6.1f} s  {where}".rstrip()
             )

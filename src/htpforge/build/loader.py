@@ -51,7 +51,7 @@ def _around(cmd: Any, context: Callable[[], contextlib.AbstractContextManager[No
                     signal.signal(number, _interrupt)
         try:
             with context():
-                return execute(**arguments)
+                return min(execute(**arguments) or 0, 1)  # doit gives 2 if a failure blocked a task.
         except (UserError, OSError) as error:
             _stop(error)
         except KeyboardInterrupt as interrupt:

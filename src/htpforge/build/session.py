@@ -164,13 +164,11 @@ class Session:
                         f"{self.workspace.shown(path)} changed during the build.", "Run doit again."
                     )
 
-    def _check_inputs(self, recipe: Recipe, outputs: Outputs) -> None:
+    def _check_inputs(self, recipe: Recipe) -> None:
         """Refuse a result that may have been made from anything but what its key says."""
-
-        def is_output(sha256: str) -> bool:
-            return any(sha256 in self.store.blobs_of(ref) for ref in outputs.values())
-
-        changed = [path for path, snapshot in recipe.read.items() if not snapshot.still_holds(is_output)]
+        changed = [
+            path for path, snapshot in recipe.read.items() if not snapshot.still_holds(self.store.linked)
+        ]
         for need in (fact[6:] for fact in recipe.facts if fact.startswith("needs ")):
             if self.artifacts.faults(self.plan.tasks[need], self.recipes.outputs[need]):
                 changed.append(self.plan.tasks[need].folder)
@@ -191,7 +189,7 @@ class Session:
         outputs = {n: self.store.add(Path(file)) for n, file in recipe.frozen.items()} or self._execute(
             recipe
         )
-        self._check_inputs(recipe, outputs)
+        self._check_inputs(recipe)
         self.store.write_record(recipe.key, outputs, task.stage)
         self._built.add(recipe.key)
         for (

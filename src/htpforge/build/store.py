@@ -10,6 +10,7 @@ import io
 import itertools
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -77,6 +78,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.downloads = folder / "downloads"
+        self.linked: set[int] = set()  # The inodes that an output was a hard link to.
         self._scratch = folder / "tmp" / os.urandom(8).hex()
         self._serial = itertools.count()
 
@@ -218,12 +220,10 @@ class Store:
 
     def take(self, folder: Path, files: Mapping[str, str]) -> Outputs:
         """Store the named files and folders of a scratch folder, moving them where that is safe."""
-        has_links = any(
-            entry.is_symlink() or (entry.is_file() and entry.stat().st_nlink > 1)
-            for parent, _, _ in os.walk(folder)
-            for entry in os.scandir(parent)
-        )
-        if has_links or folder.is_symlink():
+        found = [os.lstat(f"{top}/{name}") for top, dirs, names in os.walk(folder) for name in dirs + names]
+        shared = {status.st_ino for status in found if stat.S_ISREG(status.st_mode) and status.st_nlink > 1}
+        self.linked |= shared
+        if shared or any(stat.S_ISLNK(status.st_mode) for status in found) or folder.is_symlink():
             return {name: self.add(folder / file) for name, file in files.items()}
         outputs = {}
         for name, file in files.items():
