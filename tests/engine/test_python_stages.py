@@ -43,6 +43,7 @@ def scale(ctx):
 
 @pytest.fixture
 def scaled(repo):
+    repo.env["PYTHONDONTWRITEBYTECODE"] = ""  # Bytecode is one more thing that can go stale.
     files = {"stages/scale.py": SCALE, "stages/helper.py": "MARK = 'a'", "in.txt": "x", "table.txt": "t"}
     files |= {"hooks.py": "from lib.case import change", "lib/case.py": "change = str.lower"}
     for name, text in (files | {"sdk.so": "1", "version.txt": "1.0"}).items():

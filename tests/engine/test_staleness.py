@@ -131,7 +131,7 @@ def test_a_forced_run_bypasses_the_store_and_its_failure_is_not_forgotten(repo):
 
 def test_programs_scripts_tools_and_variables_are_in_the_key(repo):
     repo.env["PATH"] = f"{repo / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    repo.env["FLAVOUR"] = "secret-1"
+    repo.env |= {"FLAVOUR": "secret-1", "PYTHONDONTWRITEBYTECODE": ""}
     repo.pipeline("""
         piped: {outputs: {o: o}, run: 'true | X=1 env mytool > ${outputs.o}'}
         script: {outputs: {o: o}, run: 'python3 scripts/make.py > ${outputs.o}'}
