@@ -65,7 +65,7 @@ def test_status_foresees_a_build_and_changes_nothing(matrix):
     assert "  pack: artifacts/pack/all.txt is missing" in matrix.htpforge("status", "--check", code=1)
     foreseen = json.loads(matrix.htpforge("status", "--json", "build:2-X", "mark=b"))["tasks"]
     assert foreseen == {
-        "make:2": {"action": "run", "reason": "command changed"},
+        "make:2": {"action": "run", "reason": "command changed (a -> b)"},
         "build:2-X": {"action": "wait", "reason": "only if the outputs of make:2 change"},
     }
     assert matrix.artifacts().keys() == before.keys() - {"pack/all.txt"}
@@ -144,3 +144,17 @@ def test_stages_see_one_locale_and_paths_in_any_script(repo):
     repo.write("my data/-文字 it's.txt", "a\nB\n")
     repo.doit(env={"LC_ALL": "C"})
     assert repo.read("artifacts/данные/sub folder/结果.txt") == "B\na\nC.UTF-8 1.10\n"
+
+
+def test_a_command_may_be_longer_than_the_system_allows_an_argument(repo):
+    stages = "a: {outputs: {o: o}, run: 'echo ${vars.long} | wc -c > ${outputs.o}'}"
+    repo.pipeline(stages, f"vars: {{long: {'x' * 140_000}}}")
+    repo.doit()
+    assert int(repo.read("artifacts/a/o")) == 140_001
+
+
+def test_a_build_goes_on_when_nobody_reads_its_output(matrix):
+    process = matrix.start()
+    process.stdout.close()
+    assert process.wait() == 0
+    assert matrix.last("status")["pack"] == "ran"

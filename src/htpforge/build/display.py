@@ -62,8 +62,11 @@ class Display:
                 self._bars.print(text, style)
             elif stream is not None:
                 encoding = stream.encoding or "utf-8"
-                stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-                stream.flush()
+                try:
+                    stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+                    stream.flush()
+                except BrokenPipeError:  # Or Python would trip over it again as it exits.
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
     def _live(self) -> "Bars | None":
         with self._lock:

@@ -19,6 +19,7 @@ from typing import Any
 
 # These start no thread when they are imported, so they are safe to fork.
 _PRELOADED = ("numpy", "onnx", "onnx_ir")
+_LONGEST_ARGUMENT = 100_000  # Linux takes 128 KiB. A command that gathers many inputs can pass that.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -78,6 +79,10 @@ class _Keeper:
             streams: list[Any] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
             streams += [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
             command = ["sh", "-e", "-c", order["shell"]]
+            if len(os.fsencode(order["shell"])) > _LONGEST_ARGUMENT:
+                command[2:] = [f"{order['scratch'][0]}.sh"]
+                with open(command[2], "wb") as script:
+                    script.write(os.fsencode(order["shell"]))
             reset = (signal.SIGPIPE, signal.SIGXFSZ)
             return os.posix_spawn("/bin/sh", command, env, file_actions=streams, setpgroup=0, setsigdef=reset)
         from htpforge.build.child import run_stage

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from htpforge.build.recipe import UNKNOWN, Recipe
+from htpforge.build.recipe import UNKNOWN, Recipe, command_text
 from htpforge.build.store import NotStoredError, Store
 
 _UNSET = object()
@@ -37,6 +37,15 @@ def _option(name: str, old: Any, new: Any) -> Iterator[str]:
 def _differ(old: Any, new: Any) -> bool:
     """As the key sees it: 1 is not true, and the order of a map counts."""
     return old is _UNSET or new is _UNSET or json.dumps(old) != json.dumps(new)
+
+
+def _command(old: list[Any], new: list[Any]) -> str:
+    before, after = command_text(old).split(), command_text(new).split()
+    for end in (0, -1):
+        while before and after and before[end] == after[end]:
+            del before[end], after[end]
+    detail = " -> ".join(_shown(" ".join(words)) for words in (before, after))
+    return f"command changed ({detail})" if before or after else "command changed"
 
 
 def _folder(old: str, new: dict[str, str], store: Store) -> str:
@@ -77,6 +86,8 @@ def _change(fact: str, old: Any, new: Any, recipe: Recipe, store: Store) -> Iter
     elif _UNSET in (old, new):
         label = f"input {name}" if kind == "source" else fact
         yield f"{label} {'added' if old is _UNSET else 'removed'}"
+    elif kind == "command":
+        yield _command(old, new)
     elif kind == "source":
         yield from _source(name, old, new, recipe, store)
     elif kind == "tool" and not new.startswith("sha256:"):

@@ -46,6 +46,7 @@ def parse_command(text: str, scope: Mapping[str, Any], place: Place, problems: P
 
 def _simple_commands(text: str) -> Iterator[list[str]]:
     text = re.sub(r"(?m)(^|[ \t])#[^\n'\"]*$|^[ \t]*#.*$", "", text.replace("\\\n", " "))
+    text = re.sub(r"[\w+/=]{1000,}", "$", text)  # No program has such a name, and shlex is slow on it.
     lexer = shlex.shlex(text, posix=True, punctuation_chars=_SEPARATORS + "<>")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     words: list[str] = []

@@ -47,7 +47,7 @@ def shown(value: Any) -> str:
 
 def choices(word: str, known: Any, what: str = "Known") -> str:
     """The closest known word, or else all of them."""
-    names = [str(name) for name in known]
+    names = list(dict.fromkeys(map(str, known)))
     return did_you_mean(word, names) or (f"{what}: {', '.join(names[:30])}." if names else "")
 
 
