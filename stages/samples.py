@@ -34,4 +34,4 @@ def samples(ctx: Context) -> None:
         progress=ctx.progress,
     )
     kind = "RANDOM samples" if written.random else "samples"
-    print(f"{len(written.calibration)} {kind} for calibration, {len(written.holdout)} held out.")
+    ctx.note(f"{len(written.calibration)} {kind} for calibration, {len(written.holdout)} held out")

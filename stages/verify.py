@@ -60,3 +60,4 @@ def verify(ctx: Context) -> None:
         progress=ctx.progress,
     )
     ctx.outputs["accuracy"].write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    ctx.note(accuracy.headline(result))

@@ -87,6 +87,17 @@ def verify(
     }
 
 
+def headline(accuracy: Mapping[str, Any]) -> str:
+    """The lowest figure, and what it rests on."""
+    figure = "passed" if accuracy["sqnr_db"] is None else f"{accuracy['sqnr_db']:.1f} dB"
+    return f"{figure} on {_count(accuracy['graphs'][0]['samples'])}"
+
+
+def _count(samples: Mapping[str, Any]) -> str:
+    count = f"{samples['used']} of {samples['held_out']}" if samples["limited"] else samples["used"]
+    return f"{count} {'RANDOM' if samples['random'] else 'held-out'} samples"
+
+
 def _check_interface(graph: Mapping[str, Any], model: onnx.ModelProto) -> None:
     wanted = {found.name: list(found.shape) for found in model_inputs(model)}
     taken = {tensor["source"]["name"]: list(tensor["source"]["shape"]) for tensor in graph["inputs"]}
@@ -113,11 +124,7 @@ def _layers(model: onnx.ModelProto, quantized: Path | None, samples: SampleSet) 
 
 
 def _summary(graph: Mapping[str, Any]) -> Sequence[str]:
-    samples = graph["samples"]
-    count = f"{samples['used']} of {samples['held_out']}" if samples["limited"] else samples["used"]
-    lines = [
-        f"{graph['name']}: {count} {'RANDOM' if samples['random'] else 'held-out'} samples on the emulator"
-    ]
+    lines = [f"{graph['name']}: {_count(graph['samples'])} on the emulator"]
     for output in graph["outputs"]:
         top1 = "" if output["top1_agreement"] is None else f", top-1 {output['top1_agreement']:.1%}"
         lines.append(f"  {output['name']}: {output['sqnr_db']:.1f} dB, cosine {output['cosine']:.5f}{top1}")
