@@ -48,6 +48,7 @@ class Display:
         self.show_logs = show_logs
         self.total = 0
         self.withdrawn: list[str] = []
+        self.elsewhere: dict[str, str] = {}  # By task: what to show if its outputs are not in artifacts/.
         self._finished = 0
         self._bars: Bars | None = None
         self._notes: dict[str, str] = {}
@@ -105,11 +106,11 @@ class Display:
             if self._bars:
                 self._bars.finish(name, self._finished)
 
-    def finished(self, name: str, result: Result, log: Path) -> None:
+    def finished(self, name: str, result: Result, log: Path | None) -> None:
         self._count(name)
         if result.status == "restored":
             self._print(f"restored  {name}: {result.reason}", self.out, "cyan")
-        elif result.status == "ran":
+        elif log:
             why = f": {result.reason}" if self._bars else ""
             notes = [line.partition(NOTE)[2] for line in _tail(log, 1000) if NOTE in line]
             self._notes[name] = note = f"  ({notes[-1]})" if notes else ""
@@ -144,7 +145,7 @@ class Display:
         for task, result in rows:
             files = list(task.outputs.values()) if result.status != "failed" else []
             where = f"{task.folder}/{files[0] if len(files) == 1 else ''}" if files else ""
-            where += self._notes.get(task.name, "")
+            where = self.elsewhere.get(task.name, where) + self._notes.get(task.name, "")
             lines.append(
                 f"{task.name:<{width}}  {result.status:<8} {result.seconds:6.1f} s  {where}".rstrip()
             )

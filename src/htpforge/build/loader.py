@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import sys
@@ -84,6 +85,7 @@ class Loader(TaskLoader2):
         return {"reporter": _Reporter} if self.params.get("reporter") == "console" else {}
 
     def load_tasks(self, cmd: Any, pos_args: list[str]) -> list[Any]:
+        gc.freeze()  # What is loaded so far stays: spare a short run the time to collect it.
         try:
             return self._load(cmd, pos_args)
         except (UserError, OSError) as error:
@@ -121,8 +123,25 @@ class Loader(TaskLoader2):
             if command != "clean":
                 cmd.sel_tasks = names or list(self.plan.tasks)
             sys.setrecursionlimit(max(sys.getrecursionlimit(), 4 * len(self.plan.tasks)))  # For doit's clean.
+            self._session: Any = self._session_type(names) if command == "run" else None
             _around(cmd, lambda: self._run(bridge, names) if command == "run" else self._alone())
         return bridge.tasks()
+
+    def _session_type(self, names: list[str]) -> Any:
+        from htpforge.build.session import Session
+        from htpforge.team.settings import read_settings
+
+        settings, params = read_settings(self.plan, self.workspace.root), self.params
+        if settings is None:
+            return Session
+        from htpforge.team.session import FARM_THREADS, TeamSession
+
+        jobs = params["num_process"]
+        if settings.scheduler and not jobs:
+            params["num_process"] = min(len(self.plan.tasks), FARM_THREADS)
+        return functools.partial(
+            TeamSession, settings=settings, named=names, local_jobs=jobs or 1, keep_going=params["continue"]
+        )
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[Any]:
@@ -139,7 +158,6 @@ class Loader(TaskLoader2):
     @contextlib.contextmanager
     def _run(self, bridge: Any, names: list[str]) -> Iterator[None]:
         from htpforge.build.display import Display
-        from htpforge.build.session import Session
         from htpforge.build.store import Store
 
         workspace, params = self.workspace, self.params
@@ -152,7 +170,7 @@ class Loader(TaskLoader2):
             self._alone() as lock,
             store.in_use(lambda: display.warn("Waiting for `htpforge cache` to finish.")),
         ):
-            bridge.session = Session(
+            bridge.session = self._session(
                 workspace, self.plan, store, display, force=params["always"], repo_lock=lock
             )
             with bridge.session.running(selected, locked=params["locked"]):

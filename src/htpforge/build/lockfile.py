@@ -105,12 +105,22 @@ class Lock:
         recipes, names = self._recipes, [task.name for task in selected]
         if self._locked is not None or not all(name in recipes.outputs for name in names):
             return
+        # Making every entry would be a good part of a run with nothing to do.
+        memory, path = recipes.sources.memory, str(self._root / LOCK)
+        tasks = [recipes.plan.tasks[name] for name in names]
+        parts = [
+            [recipes.made[t.name].key, recipes.outputs[t.name], t.sources, t.options, t.env] for t in tasks
+        ]
+        built = digest([list(recipes.plan.tasks), names, parts])
         try:
+            if memory.lookups.get(LOCK) == [built, memory.hasher.snapshot(path).ref]:
+                return
             old = self._read_leniently(warn)
             entries = old | {name: self._entry(recipes.made[name]) for name in names}
             new = {name: entries[name] for name in recipes.plan.tasks if name in entries}
             if new != old:
                 write_json(self._root / LOCK, {"version": LOCK_VERSION, "tasks": new}, indent=2)
+            memory.lookups[LOCK] = [built, memory.hasher.snapshot(path).ref]
         except NewerLockError as error:
             warn(f"{error.message} It was left as it is.")
         except OSError as error:

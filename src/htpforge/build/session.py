@@ -69,8 +69,8 @@ class Session:
                 self._executor.close()
             with self.artifacts.swapping:
                 self.artifacts.tidy()
-                self.memory.save()
                 self.lock.update(selected, self.display.warn)
+                self.memory.save()
                 self._report(selected, time.monotonic() - started)
 
     def is_current(self, name: str) -> bool:
@@ -206,7 +206,7 @@ class Session:
         self.recipes.outputs[name] = outputs
         self.memory.tasks[name] = {"key": recipe.key, "facts": recipe.facts, "outputs": outputs}
         self.results[name] = result
-        self.display.finished(name, result, self.workspace.log_path(name))
+        self.display.finished(name, result, self.workspace.log_path(name) if result.status == "ran" else None)
 
     def _explain(self, error: Exception) -> UserError:
         if isinstance(error, UserError):

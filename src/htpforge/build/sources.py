@@ -117,5 +117,6 @@ class Sources:
         if was != context or any(self.snapshot(path).ref != ref for path, ref in refs.items()):
             paths = [self.workspace.shown(os.path.abspath(p)) for p in ask(Path(source.snapshot.path))]
             refs = {path: self.snapshot(path).ref for path in paths}
-            self.memory.lookups[entry] = [context, refs]
+            if source.snapshot.still_holds(()):  # Or the answer may be for another version of the file.
+                self.memory.lookups[entry] = [context, refs]
         return {os.path.relpath(os.path.join(self._root, path), folder): self.snapshot(path) for path in refs}

@@ -128,7 +128,7 @@ class Store:
     def touch(self, key: str) -> None:
         """Note that a record was of use: pruning takes the longest unused first."""
         with contextlib.suppress(OSError):
-            os.utime(self.record_path(key))
+            os.utime(f"{self.folder}/records/{key[:2]}/{key}.json")  # A Path would cost more than the call.
 
     def open_blob(self, sha256: str) -> BinaryIO:
         """Every read of a blob comes through here. The reader checks the hash."""
