@@ -91,6 +91,7 @@ def test_linear_layers_become_gemms_that_keep_their_names():
     result = simplified(model("float[2,3,4] x", body, w=(4, 4), a=(4,), b=(4,)))
     assert ops(result) == ["Reshape", "Gemm", "Relu", "Gemm", "Reshape"]
     assert [node.name for node in result.graph.node if node.op_type == "Gemm"] == ["first", "second"]
+    assert [node.output[0] for node in result.graph.node[1:3]] == ["q", "r"]
 
 
 @pytest.mark.parametrize("options", ["<transB=1>", "<alpha=0.5, beta=2.0>", "<transA=1>"])
@@ -137,6 +138,12 @@ def test_changed_weights_and_tensors_lose_their_names():
     graph = simplified(model(IMAGE, body, w=(4, 4, 1, 1), v=(4, 4, 1, 1), a=2.0)).graph
     assert [tensor.name for tensor in graph.initializer] == ["w_folded", "v"]
     assert [node.output[0] for node in graph.node] == ["m", "r", "y"]
+
+
+def test_simplifying_twice_changes_nothing():
+    body = "m = Mul(x, a) s = Add(m, a) c = Conv<pads=[1,1,1,1]>(s, w) t = Tanh(c) y = MatMul(t, v)"
+    once = simplified(model(IMAGE, body, w=(4, 4, 3, 3), v=(6, 2), a=2.0))
+    assert simplified(once) == once
 
 
 STEPS = [

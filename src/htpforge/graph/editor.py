@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from htpforge.graph import evaluate
-from htpforge.graph.values import operands, shape
+from htpforge.graph.values import first, operands, shape, used_once
 
 Operand = ir.Value | np.ndarray | np.generic | None
 # A rule looks at one node. It returns a tensor to use in place of the node's output, True if it changed the
@@ -25,7 +25,8 @@ class Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self.flags: set[str] = set()  # inputs that a rewrite took to hold only 0 and 1
-        self._taken = {node.name for node in graph} | set(ir.convenience.create_value_mapping(graph))
+        self._from_source = set(ir.convenience.create_value_mapping(graph))
+        self._taken = {node.name for node in graph} | self._from_source
         self._anchor: ir.Node | None = None
         self._fresh: list[ir.Node] = []
 
@@ -89,7 +90,7 @@ class Editor:
         old = node.inputs[index]
         if not (new is None or isinstance(new, ir.Value)):
             stem = f"{node.name}/const" if old is None else f"{str(old.name).removesuffix('_folded')}_folded"
-            if old is not None and old.name == stem and len(old.uses()) == 1:
+            if old is not None and old.name == stem and used_once(old) and stem not in self._from_source:
                 self._taken.discard(stem)
             new = self.constant(new, stem)
         node.replace_input_with(index, new)
@@ -98,7 +99,7 @@ class Editor:
 
     def changed(self, value: ir.Value) -> None:
         """Say that the tensor now holds other values than its name stood for."""
-        if not str(value.name).endswith("_folded"):
+        if value.name in self._from_source:
             value.name = self.unique(f"{value.name}_folded")
 
     def replace(self, old: ir.Value, new: ir.Value, *, take_name: bool = False) -> None:
@@ -125,7 +126,14 @@ class Editor:
                 continue
             if not any(value.uses() or value.is_graph_output() for value in node.outputs):
                 waiting += [value.producer() for value in operands(node)]
+                if node.op_type == "Reshape":
+                    self._hand_name_back(node.outputs[0], first(node))
                 self.graph.remove(node, safe=True)
+
+    def _hand_name_back(self, gone: ir.Value, same: ir.Value) -> None:
+        """A name that users know outlives its Reshape, on the tensor that has the same elements."""
+        if gone.name in self._from_source and same.name not in self._from_source and same.producer():
+            same.name, gone.name = gone.name, same.name
 
     def apply(self, rule: Rule, node: ir.Node) -> bool:
         """Try one rule on one node. What it built and did not use is taken away again."""
