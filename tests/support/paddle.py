@@ -23,7 +23,7 @@ def run_with_paddle(module, *arguments):
     """Run a module under tests/ as a script. Paddle never loads into the test process."""
     require(importlib.util.find_spec("paddle"), "install paddlepaddle==3.3.1")
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    done = subprocess.run(command, cwd=REPO / "tests", capture_output=True, text=True)
+    done = subprocess.run(command, cwd=REPO / "tests", capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-4000:]
 
 

@@ -119,6 +119,10 @@ CASES = {
         *(p.where(mask, a, row), p.where(mask, a, -a), p.masked_fill(a, mask, -9.0)),
         p.where(mask, a, p.full_like(a, -math.inf)),
     ],
+    "rarely_written": lambda p, a, b, sequence: [
+        *(p._C_ops.mean_all(a), p.assign(a * 2, b + 1)),
+        p.baddbmm(sequence[:, :, :2], sequence, p.weight(3, 4, 2), 0.5, 2.0),
+    ],
     # Reductions
     "reductions": lambda p, x: [
         f(x, axis, keepdim=keep)
@@ -388,5 +392,19 @@ LAYERS = {
     "transformer": lambda p, sequence: p.nn.TransformerEncoderLayer(4, 2, 8),
     "in_place": lambda p, a: in_place(p),
 }
+
+
+def detector(p, head, image_size):
+    """A convolution, a decoder, and then all that HTP cannot run."""
+    features = p.F.conv2d(head, p.weight(16, 16, 1, 1))
+    boxes, scores = p.vision.ops.yolo_box(features, image_size, [10, 13, 46, 60], 3, 0.01, 32)
+    found = p.vision.ops.matrix_nms(boxes, scores.transpose([0, 2, 1]), 0.1, 0.1, 10, 5)[0]
+    found = p.static.nn.cond(found.sum() > 0, lambda: found + features.mean(), lambda: found * 2)
+    counter = p.full([1], 0, "int64")
+    found = p.static.nn.while_loop(lambda i, v: i < 3, lambda i, v: [i + 1, v * 2], [counter, found])[1]
+    return [found, boxes]
+
+
+REFUSED = {"detector": detector}
 # These are refused until `shapes` fixes their inputs.
 NEED_SHAPES = {"conv_transpose_sized", "pool_sized"}

@@ -1,18 +1,17 @@
 """Exports every op case with Paddle and records Paddle's outputs. Started as a process of its own.
 
-Usage: python -m support.paddle_export {pir|legacy} FOLDER [CASE...]
+Usage: python -m support.paddle_export FOLDER [KIND/CASE...]
 """
 
-import contextlib
 import sys
 import traceback
 from pathlib import Path
 
 import numpy as np
-import paddle
 from paddle.base.framework import OpProtoHolder, Variable
 
-from support import paddle_cases, paddle_legacy_cases
+import paddle
+from support.paddle_all_cases import ALL_CASES
 from support.paddle_inputs import declared_shape, feed_for
 from support.paddle_oracle import predict
 
@@ -84,25 +83,41 @@ def export_layer(case, folder):
     return feed
 
 
-def main(kind, root, *only):
+def translate(folder):
+    """Have Paddle turn a legacy model into PIR, as it does when it loads one."""
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    with paddle.pir_utils.OldIrGuard():
+        legacy = paddle.static.load_inference_model(str(folder / "model"), executor)[0]
+    program = paddle.pir.translate_to_pir(legacy.desc)
+    ops = program.global_block().ops
+    inputs = [op.result(0) for op in ops if op.name() == "pd_op.feed"]
+    outputs = [op.operand_source(0) for op in ops if op.name() == "pd_op.fetch"]
+    (folder / "model.pdmodel").unlink()
+    paddle.static.save_inference_model(str(folder / "model"), inputs, outputs, executor, program=program)
+
+
+def record(kind, case, folder):
+    if kind == "layers":
+        feed = export_layer(case, folder)
+    elif kind in ("pir", "refused"):
+        feed = export(case, Api(), folder)
+    else:
+        with paddle.pir_utils.OldIrGuard():
+            feed = export(case, LegacyOps(), folder)
+    graph = folder / ("model.pdmodel" if kind in ("legacy", "translated") else "model.json")
+    (folder / "model.pdiparams").touch()
+    np.savez(folder / "expected.npz", *predict(graph, folder / "model.pdiparams", feed))
+    if kind == "translated":
+        translate(folder)
+
+
+def main(root, *only):
     paddle.enable_static()
-    legacy = kind == "legacy"
-    cases = paddle_legacy_cases.CASES if legacy else paddle_cases.CASES | paddle_cases.LAYERS
-    for name in only or cases:
+    for name in only or ALL_CASES:
         folder = Path(root, name)
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            with paddle.pir_utils.OldIrGuard() if legacy else contextlib.nullcontext():
-                if not legacy and name in paddle_cases.LAYERS:
-                    feed = export_layer(cases[name], folder)
-                else:
-                    feed = export(cases[name], LegacyOps() if legacy else Api(), folder)
-            graph, weights = (
-                folder / ("model.pdmodel" if legacy else "model.json"),
-                folder / "model.pdiparams",
-            )
-            weights.touch()
-            np.savez(folder / "expected.npz", *predict(graph, weights, feed))
+            record(name.partition("/")[0], ALL_CASES[name], folder)
         except Exception:  # One broken case should fail one test.
             (folder / "error.txt").write_text(traceback.format_exc())
 

@@ -4,9 +4,10 @@ from itertools import product
 
 from support.paddle_cases import BOTH, COMPARISONS, LOGIC, OF_POSITIVES, PAD_MODES
 
-UNARY = """abs asinh assign atan brelu ceil celu cos cosh elu erf exp expm1 floor gelu hard_shrink hard_sigmoid
-    hard_swish leaky_relu log_softmax logsigmoid mean mish relu relu6 round selu share_data sigmoid sign silu sin
-    sinh softmax softplus softshrink softsign square stanh swish tan tanh tanh_shrink thresholded_relu"""
+UNARY = """abs asinh assign atan brelu ceil celu cos cosh elu erf exp expm1 floor gelu hard_shrink
+    hard_sigmoid hard_swish leaky_relu log_softmax logsigmoid mean mish relu relu6 round selu share_data
+    sigmoid sign silu sin sinh softmax softplus softshrink softsign square stanh swish tan tanh tanh_shrink
+    thresholded_relu"""
 ELEMENTWISE = ("add", "sub", "mul", "div", "max", "min")
 BOOL, INT32, INT64, FLOAT32 = 0, 2, 3, 5
 
@@ -106,8 +107,12 @@ CASES = {
         op("cumsum", X=a, axis=1, exclusive=True, reverse=True),
     ],
     "sorting": lambda op, x, two: [
-        [op("argsort", r, X=x, axis=1, descending=True), op("top_k", r, X=x, k=2)]
-        + [op("top_k_v2", r, X=x, k=3, axis=2, largest=False), op("top_k_v2", r, X=x, K=two)]
+        [
+            op("argsort", r, X=x, axis=1, descending=True),
+            op("top_k", r, X=x, k=2),
+            op("top_k_v2", r, X=x, k=3, axis=2, largest=False),
+            op("top_k_v2", r, X=x, K=two),
+        ]
         for r in (0, 1)
     ],
     "creation": lambda op, x, row, index: [
@@ -232,6 +237,7 @@ CASES = {
             op("bmm", X=sequence, Y=op.weight(3, 4, 2)),
         ),
         *(op("dot", X=a, Y=b), op("einsum", Operands=[a, b], equation="ij,kj->ik")),
+        op("mv", X=a, Vec=op.weight(5)),
         op("addmm", Input=a, X=b, Y=op.weight(5, 5), Alpha=0.5, Beta=2.0),
     ],
     "convolutions": lambda op, x, last, volume: [

@@ -83,10 +83,16 @@ class Node:
 
 
 class Builder:
-    """Collects nodes. `scope` names what is added, and `result_count` is the length of the op's result list."""
+    """Collects nodes.
 
-    def __init__(self, opset: int) -> None:
+    old_slices:   as in `Program`.
+    scope:        the layer of the op being converted, which names what is added.
+    result_count: the length of that op's list of results.
+    """
+
+    def __init__(self, opset: int, old_slices: bool = False) -> None:
         self.opset = opset
+        self.old_slices = old_slices
         self.nodes: list[Node] = []
         self.scope = ""
         self.result_count = 0

@@ -53,7 +53,7 @@ def convert(
         if sum(array.nbytes for array in weights.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
             raise UserError(f"{files.weights} is too large: one ONNX file holds 2 GB.", "Split the model.")
 
-        g = Builder(opset)
+        g = Builder(opset, program.old_slices)
         values = {name: Value(g, name, a.dtype, a.shape, a) for name, a in weights.items()}
         for name, declared in program.inputs.items():
             shape = tuple(f"{name}_dim{i}" if dim < 0 else dim for i, dim in enumerate(declared.shape))
@@ -165,7 +165,11 @@ def _convert_op(g: Builder, op: Op, values: Mapping[str, Value], one_element: se
     g.scope = op.layer
     g.result_count = len(op.outputs[0]) if isinstance(op.outputs[0], list) else 1
     operands = [resolve(operand) for operand in op.inputs[: converter.operands]]
-    attributes = {name: op.attributes[name] for name in converter.attributes if name in op.attributes}
+    attributes = {
+        keyword: op.attributes[name]
+        for name, keyword in converter.attributes.items()
+        if name in op.attributes
+    }
     returned = converter.function(g, *operands, **attributes)
 
     results: dict[str, Value] = {}

@@ -1,7 +1,7 @@
 """Work out constants and sizes while the graph is built.
 
-PIR passes axes, sizes and shapes as tensors, and ONNX wants many of them as constants. Folding the rest of the
-graph is the simplify stage's job.
+PIR passes axes, sizes and shapes as tensors, and ONNX wants many of them as constants. Folding the rest of
+the graph is the simplify stage's job.
 """
 
 import math

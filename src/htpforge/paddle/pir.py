@@ -35,6 +35,7 @@ def read_pir(data: bytes) -> Program:
     if document.get("base_code", {}).get("magic") != "pir":
         raise Malformed("it is JSON, but not a Paddle program")
     reader = _Reader()
+    reader.program.old_slices = document["base_code"].get("version", 1) < 4
     for index, op in enumerate(document["program"]["regions"][0]["blocks"][0]["ops"]):
         try:
             reader.read(op)

@@ -72,6 +72,7 @@ class Program:
     outputs:     from the name that users see to the tensor.
     one_element: results that the file declares as [1]. Before Paddle 2.5 that stood for a scalar, and the ops
                  that follow count on the axis.
+    old_slices:  the file may be from a Paddle in which a backward slice that ends at -1 runs to the start.
     """
 
     inputs: dict[str, TensorType] = field(default_factory=dict)
@@ -79,6 +80,7 @@ class Program:
     ops: list[Op] = field(default_factory=list)
     outputs: dict[str, str] = field(default_factory=dict)
     one_element: set[str] = field(default_factory=set)
+    old_slices: bool = True
 
     def ops_for(self, tensors: Iterable[str]) -> list[Op]:
         """The ops that it takes to compute `tensors`, in order."""

@@ -48,6 +48,8 @@ def refusal(
     if dynamic and any(isinstance(reason, NeedsShapes) for _, reason in refused):
         shapes = ", ".join(f"{name}: {list(shape)}".replace("-1", "?") for name, shape in dynamic.items())
         fixes.append(f"Fix the input shapes, with a size for each ?:\n  with:\n    shapes: {{{shapes}}}")
+    if any("opset" in str(reason) for _, reason in refused):
+        fixes.append("Raise `opset`, or leave it at its default.")
     if cut:
         fixes.append(
             "To build what comes before, and do the rest in your app, cut the graph:\n"

@@ -22,7 +22,7 @@ class Converter:
 
     function: Callable[..., Any]
     operands: int
-    attributes: tuple[str, ...]
+    attributes: dict[str, str]  # From Paddle's name to the keyword, which ends in _ if Python reserves it.
 
     @property
     def note(self) -> str:
@@ -38,7 +38,7 @@ def converts(*names: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         parameters = list(inspect.signature(function).parameters.values())[1:]
-        attributes = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        attributes = {p.name.removesuffix("_"): p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         for name in names:
             CONVERTERS[name] = Converter(function, len(parameters) - len(attributes), attributes)
         return function

@@ -106,8 +106,8 @@ def softplus(g: Builder, x: Value, *, beta: float = 1.0, threshold: float = 20.0
 
 
 @converts("mish")
-def mish(g: Builder, x: Value, *, threshold: float = 20.0) -> Value:
-    return x * g.op("Tanh", softplus(g, x, threshold=threshold if threshold > 0 else math.inf))
+def mish(g: Builder, x: Value, *, lambda_: float = 20.0) -> Value:
+    return x * g.op("Tanh", softplus(g, x, threshold=lambda_ if lambda_ > 0 else math.inf))
 
 
 @converts("softsign")

@@ -30,6 +30,12 @@ def _bitwise(kind: str) -> Callable[..., Value]:
     return lambda g, *operands: g.op(kind if operands[0].dtype == bool else f"Bitwise{kind}", *operands)
 
 
+def at_least(g: Builder, x: Value, y: Value) -> Value:
+    if g.opset < 16:  # ONNX cannot infer GreaterOrEqual's shape there.
+        return g.op("Or", g.op("Greater", x, y), g.op("Equal", x, y))
+    return g.op("GreaterOrEqual", x, y)
+
+
 def _remainder(g: Builder, x: Value, y: Value) -> Value:
     return x - g.op("Floor", x / y) * y if x.is_float else x % y
 
@@ -72,9 +78,9 @@ _BINARY: dict[str, Binary] = {
     "equal": _node("Equal"),
     "not_equal": lambda g, x, y: g.op("Not", g.op("Equal", x, y)),
     "greater_than": _node("Greater"),
-    "greater_equal": _node("GreaterOrEqual"),
+    "greater_equal": at_least,
     "less_than": _node("Less"),
-    "less_equal": _node("LessOrEqual"),
+    "less_equal": lambda g, x, y: at_least(g, y, x),
     **{f"logical_{kind.lower()}": _logic(kind) for kind in ("And", "Or", "Xor")},
     **{f"bitwise_{kind.lower()}": _bitwise(kind) for kind in ("And", "Or", "Xor")},
 }

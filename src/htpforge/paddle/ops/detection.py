@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from htpforge.paddle.builder import Builder, Value
+from htpforge.paddle.ops.arithmetic import at_least
 from htpforge.paddle.registry import converts
 from htpforge.paddle.tensors import cast, positions, reshape, scalar, sizes_of, take, transpose, unsqueeze
 
@@ -36,7 +37,7 @@ def yolo_box(
     if iou_aware:
         iou = g.op("Sigmoid", by_box(take(g, x, 1, 0, count), 1))
         confidence = g.op("Pow", confidence, 1 - iou_aware_factor) * g.op("Pow", iou, iou_aware_factor)
-    kept = cast(g, g.op("GreaterOrEqual", confidence, conf_thresh), x.dtype)
+    kept = cast(g, at_least(g, confidence, g.constant(conf_thresh, x.dtype)), x.dtype)
     scores = g.op("Sigmoid", take(g, fields, 3, 5)) * (confidence * kept)
 
     grid = g.op("Gather", g.op("Shape", x), [3, 2])

@@ -167,3 +167,8 @@ def channel_shuffle(g: Builder, x: Value, *, groups: int, data_format: str = "NC
     batch, channels, height, width = sizes_of(g, x)
     grouped = transpose(g, reshape(g, x, [batch, groups, channels // groups, height, width]), [0, 2, 1, 3, 4])
     return restore_layout(g, reshape(g, grouped, [batch, channels, height, width]), data_format)
+
+
+@converts("shuffle_channel")
+def shuffle_channel(g: Builder, x: Value, *, group: int = 1) -> Value:
+    return channel_shuffle(g, x, groups=group)

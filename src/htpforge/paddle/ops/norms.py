@@ -31,7 +31,7 @@ def _affine(g: Builder, x: Value, scale: Value | None, bias: Value | None, shape
 
 
 def _per_channel(x: Value) -> list[Size]:
-    return [-1] + [1] * (x.rank - 2)
+    return [-1, *[1] * (x.rank - 2)]
 
 
 def _standardize(g: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
@@ -89,19 +89,6 @@ def layer_norm(
     scale = reshape(g, _or_filled(g, scale, 1, x, math.prod(known)), shape)
     bias = reshape(g, cast(g, bias, x.dtype), shape) if bias else None
     return g.op("LayerNormalization", x, scale, bias, axis=axis - x.rank, epsilon=float(epsilon))
-
-
-@converts("rms_norm")
-def rms_norm(
-    g: Builder,
-    x: Value,
-    scale: Value | None = None,
-    *,
-    normalized_shape: list[int],
-    epsilon: float = 1e-5,
-) -> Value:
-    mean_square = reduce(g, "ReduceMean", g.op("Pow", x, 2), range(-len(normalized_shape), 0))
-    return _affine(g, x / g.op("Sqrt", mean_square + epsilon), scale, None, list(normalized_shape))
 
 
 @converts("instance_norm")

@@ -12,10 +12,8 @@ from htpforge.paddle.tensors import (
     cast,
     dtype_of,
     ints,
-    product,
     reduce,
     reshape,
-    scalar,
     sizes,
     sizes_of,
     vector,
@@ -55,24 +53,6 @@ def sum_(
 ) -> Value:
     result_type = dtype_of(dtype, x.dtype if x.is_float else "int64")
     return reduce(g, "ReduceSum", cast(g, x, result_type), ints(axes, "axes"), keepdim)
-
-
-@converts("var")
-def variance(
-    g: Builder,
-    x: Value,
-    *,
-    axis: Sequence[int] = (),
-    keepdim: bool = False,
-    unbiased: bool = True,
-    correction: float = 1,
-) -> Value:
-    centred = x - reduce(g, "ReduceMean", x, axis)
-    shape = sizes_of(g, x)
-    count = scalar(g, vector(g, [product([shape[i] for i in axis] or shape)]), x.dtype)
-    return reduce(g, "ReduceSum", centred * centred, axis, keepdim) / (
-        count - (correction if unbiased else 0)
-    )
 
 
 @converts("p_norm")

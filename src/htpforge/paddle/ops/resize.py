@@ -52,7 +52,7 @@ def _interpolation(mode: str) -> Callable[..., Value]:
             target = [_scaled(g, size, factor) for size, factor in zip(extent, factors, strict=True)]
             factors = []
         elif not factors:
-            target = target or [out_d, out_h, out_w][-rank:]
+            target = target or sizes(g, [out_d, out_h, out_w][-rank:])
         if len(factors or target) != rank or any(isinstance(size, int) and size < 1 for size in target):
             raise ValueError(f"it cannot resize to {factors or target}")
         result = _resize(g, x, mode, target, factors, align_corners, align_mode)
@@ -141,10 +141,8 @@ def _resize(
     )
 
 
-converts("nearest_interp", "legacy_nearest_interp")(_interpolation("nearest"))
-converts("linear_interp", "bilinear_interp", "legacy_bilinear_interp", "trilinear_interp")(
-    _interpolation("linear")
-)
+converts("nearest_interp")(_interpolation("nearest"))
+converts("linear_interp", "bilinear_interp", "trilinear_interp")(_interpolation("linear"))
 converts("bicubic_interp")(_interpolation("cubic"))
 
 

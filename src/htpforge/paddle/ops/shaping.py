@@ -41,11 +41,6 @@ def reshape(g: Builder, x: Value, shape: Ints) -> Value:
     return tensors.reshape(g, x, sizes(g, shape))
 
 
-@converts("view_shape")
-def view_shape(g: Builder, x: Value, *, dims: Sequence[int]) -> Value:
-    return tensors.reshape(g, x, dims)
-
-
 @converts("flatten")
 def flatten(g: Builder, x: Value, *, start_axis: int = 1, stop_axis: int = 1) -> Value:
     if x.rank == 0:

@@ -36,6 +36,14 @@ def _slice(
     return g.op("Slice", x, *operands[: 3 if set(steps) == {1} else 4], shape=shape)
 
 
+def _ends(g: Builder, ends: Ints, steps: list[Size]) -> list[Size]:
+    """Older versions of Paddle write `[::-1]` with an end of -1, which now gives an empty slice."""
+    return [
+        -END if g.old_slices and end == -1 and isinstance(step, int) and step < 0 else end
+        for end, step in zip(sizes(g, ends), steps, strict=True)
+    ]
+
+
 @converts("slice", "strided_slice")
 def slice_(
     g: Builder,
@@ -47,7 +55,8 @@ def slice_(
     axes: Sequence[int],
     decrease_axis: Sequence[int] = (),
 ) -> Value:
-    first, last, steps = sizes(g, starts), sizes(g, ends), sizes(g, strides) or [1] * len(axes)
+    first, steps = sizes(g, starts), sizes(g, strides) or [1] * len(axes)
+    last = _ends(g, ends, steps)
     for i, axis in enumerate(axes):
         if axis in decrease_axis:  # An index of -1 is written as the range -1:0.
             if isinstance(start := first[i], Value):
@@ -92,7 +101,8 @@ def set_value(
     values: Sequence[float] = (),
 ) -> Value:
     value = cast(g, value or g.constant(np.reshape(values, shape)), x.dtype)
-    first, last, strides = sizes(g, starts), sizes(g, ends), sizes(g, steps) or [1] * len(axes)
+    first, strides = sizes(g, starts), sizes(g, steps) or [1] * len(axes)
+    last = _ends(g, ends, strides)
     whole = sizes_of(g, x)
     for i, axis in enumerate(axes):
         if axis in decrease_axes:
