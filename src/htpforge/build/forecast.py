@@ -8,6 +8,7 @@ from htpforge.build.sources import NotDownloadedError
 from htpforge.build.verdict import Judge
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Task
+from htpforge.team.settings import read_settings
 
 UP_TO_DATE = "up-to-date"
 
@@ -46,9 +47,19 @@ def _foresee(judge: Judge, task: Task, coming: dict[str, str]) -> tuple[str, str
 def forecast(judge: Judge, tasks: Iterable[Task]) -> Iterator[Forecast]:
     """What `doit` would do with each task. They must come with all that they need, in the plan's order."""
     coming: dict[str, str] = {}
+    tasks, shared = list(tasks), {}
+    if settings := read_settings(judge.plan, judge.artifacts.root):
+        from htpforge.team.survey import foresee
+
+        shared = foresee(judge, settings, tasks)
     for task in tasks:
         try:
-            action, reason = _foresee(judge, task, coming)
+            if task.name in shared:
+                judge.recipes.of(task)
+                judge.recipes.outputs[task.name], reason = shared[task.name]
+                action = "restore" if reason else UP_TO_DATE
+            else:
+                action, reason = _foresee(judge, task, coming)
         except NotDownloadedError:
             action, reason = "run", "an input is not downloaded yet"
         except UserError as error:

@@ -46,7 +46,8 @@ class Stage(TypedDict):
     related: list[str]  # The inputs that have a `related` hook.
     provenance: bool
     gate: bool  # Its artifacts are removed when it fails.
-    product: bool  # Its artifacts are removed when something upstream fails.
+    product: bool  # Not a typed intermediate: its artifacts are removed when a gate upstream fails.
+    local: bool  # It never goes to a farm.
 
 
 @dataclass

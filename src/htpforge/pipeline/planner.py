@@ -142,6 +142,7 @@ class _Planner:
             "provenance": bool(type_ and type_.provenance),
             "gate": gathers_all or bool(type_ and type_.gate),
             "product": gathers_all or not typed,
+            "local": body.get("local", False),
         }
 
     def run(self) -> Plan:

@@ -1,0 +1,177 @@
+"""A run of `doit` with a shared cache, and perhaps a farm."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from htpforge.build.display import Result
+from htpforge.build.recipe import Recipe
+from htpforge.build.session import Session
+from htpforge.build.store import Outputs
+from htpforge.errors import UserError
+from htpforge.pipeline.model import Task
+from htpforge.team.cache import SharedCache
+from htpforge.team.settings import Settings
+from htpforge.team.survey import Survey, read_by
+
+if TYPE_CHECKING:
+    from htpforge.team.farm import Farm
+    from htpforge.team.seats import Seat
+
+FARM_THREADS = 256
+"""How many tasks doit has under way on a farm, unless -n says otherwise. Most only wait for a worker."""
+
+_UPLOADS = 4
+
+
+class _StoppedError(Exception):
+    """The build stopped while a task was waiting for a worker."""
+
+
+class TeamSession(Session):
+    """`named` are the tasks on the command line, and `local_jobs` is how many may run here at once."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        settings: Settings,
+        named: list[str],
+        local_jobs: int,
+        keep_going: bool,
+        **options: Any,
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self.cache = SharedCache(settings, self.store, self._warn)
+        self._named = named
+        self._local_jobs = local_jobs
+        self._keep_going = keep_going
+        self._stopping = False
+        self._warned: set[str] = set()
+        self._uploads = ThreadPoolExecutor(_UPLOADS)
+        self._farm: Farm | None = None
+        self._connecting = threading.Lock()
+        self._seats: dict[str, Seat] = {}
+        self._waited: dict[str, float] = {}
+        self._redone: set[str] = set()  # Keys whose files in the cache are in doubt.
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned and not self._over:
+            self._warned.add(text)
+            self.display.warn(f"warning: {text}")
+
+    @contextlib.contextmanager
+    def running(self, selected: list[Task], *, locked: bool = False) -> Iterator[None]:
+        self.survey = Survey(self.judge, self.cache, selected, self._named)
+        with super().running(selected, locked=locked):
+            try:
+                if not self.force:
+                    self.survey.look_up(self.display.progress_of)
+                    self.survey.download_needed(self._warn)
+                yield
+                self._uploads.shutdown()
+            finally:
+                self._over = True
+                self._uploads.shutdown(wait=False, cancel_futures=True)
+                if self._farm:
+                    self._farm.close()
+
+    def _left(self, recipe: Recipe) -> Outputs | None:
+        """A task's outputs, if they stay in the cache."""
+        outputs = self.survey.shared.get(recipe.task.name)
+        return outputs if outputs and self.survey.recipes.made[recipe.task.name].key == recipe.key else None
+
+    def is_current(self, name: str) -> bool:
+        if name not in self.survey.shared:
+            return super().is_current(name)
+        try:
+            recipe = self._recipe(self.plan.tasks[name], download=False)
+            if not (outputs := self._left(recipe)) or not self.survey.was_left(name):
+                return False
+            self.lock.check_outputs(recipe, outputs)
+        except Exception:  # `build` reports it.
+            return False
+        self._done(recipe, outputs, Result("up-to-date", "", 0.0))
+        return True
+
+    def _restore(self, recipe: Recipe) -> tuple[str, Outputs] | None:
+        if outputs := self._left(recipe):
+            self.artifacts.withdraw(recipe.task.folder)  # It is from another key.
+            self.display.elsewhere[recipe.task.name] = "(in the shared cache)"
+            return "restored", outputs
+        self.survey.shared.pop(recipe.task.name, None)
+        if self._is_forced(recipe):
+            self._redone.add(recipe.key)
+            return None
+        if found := super()._restore(recipe):
+            return found
+        outputs = self.survey.record(recipe)
+        if outputs is not None and self.survey.download(recipe, outputs, self._warn):
+            return super()._restore(recipe)
+        return None
+
+    def _bring_inputs(self, task: Task) -> None:
+        """The survey did not foresee that this task runs, as when the local store turns out damaged."""
+        with self._connecting:
+            for name in sorted(read_by(task, self.plan).intersection(self.survey.shared)):
+                recipe, outputs = self.recipes.made[name], self.survey.shared[name]
+                if not self.survey.download(recipe, outputs, self._warn):
+                    raise UserError(f"the outputs of {name} are no longer to be had.", "Run doit again.")
+                self.artifacts.publish(recipe.task, outputs)
+                del self.survey.shared[name]
+                self.display.elsewhere.pop(name, None)
+
+    def _run(self, recipe: Recipe, reason: str) -> Outputs:
+        task = recipe.task
+        self._bring_inputs(task)
+        if not self.cache.settings.scheduler or recipe.frozen:
+            return super()._run(recipe, reason)
+        asked = time.monotonic()
+        with self._connecting:
+            if self._farm is None:
+                from htpforge.team.farm import Farm
+
+                self._farm = Farm(self.cache, self.recipes, self._local_jobs, self._warn)
+        with self._farm.seat_for(recipe) as seat:
+            if self._stopping or self._over:
+                raise _StoppedError
+            self._seats[task.name], self._waited[task.name] = seat, time.monotonic() - asked
+            try:
+                return super()._run(recipe, reason)
+            except Exception:
+                self._stopping = not self._keep_going  # Before the next task gets the seat.
+                raise
+
+    def _execute(self, recipe: Recipe) -> Outputs:
+        name = recipe.task.name
+        if self._farm and name in self._seats:
+            log: Path = self.workspace.log_path(name)
+            outputs = self._farm.run(recipe, self._seats[name], log, self.display.progress_of(name))
+            if outputs is not None:
+                return outputs
+        return super()._execute(recipe)
+
+    def _done(self, recipe: Recipe, outputs: Outputs, result: Result) -> None:
+        seconds = result.seconds - self._waited.get(recipe.task.name, 0)
+        super()._done(recipe, outputs, result._replace(seconds=seconds))
+        ran = result.status == "ran"
+        if self.cache.writable and not self._over and (ran or not self.survey.is_shared(recipe, outputs)):
+            self._uploads.submit(self._share, recipe, outputs, ran)
+
+    def _share(self, recipe: Recipe, outputs: Outputs, ran: bool) -> None:
+        """Results from before the cache was set up, or from while it was down, go up too."""
+        if not ran and self.survey.record(recipe) is not None:
+            return
+        distrusted = recipe.key in self._redone or recipe.key in self.survey.damaged
+        if self.cache.write_record(recipe.key, outputs, recipe.task.stage, distrusted=distrusted):
+            self.survey.note_shared(recipe, outputs)
+
+    def _fail(self, task: Task, error: Exception, seconds: float) -> None:
+        if isinstance(error, _StoppedError):
+            del self._running[task.name]  # So it is reported as blocked.
+            return
+        self._stopping = not self._keep_going
+        super()._fail(task, error, seconds - self._waited.get(task.name, 0))
