@@ -31,6 +31,7 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
     packages=["numpy", "onnx", "onnxruntime", "onnxruntime-qnn", "pillow"],
     tools=lambda options: library_tools(options.get("sdk")),
     check=check,
+    gate=True,
 )
 def verify(ctx: Context) -> None:
     from htpforge.qnn.emulator import Emulator
