@@ -164,7 +164,7 @@ def stage(
                  UserError or OptionError to refuse, and may return the options in a canonical spelling.
     gathers_all: one task takes every variant of every stage in `needs`.
     provenance:  fill `Context.provenance`, and put it in the key.
-    gate:        its outputs vouch for its inputs, so when it fails its earlier ones are removed.
+    gate:        it vouches for its inputs. When it fails, its earlier outputs and the release are removed.
     """
     schema = options or {"type": "object", "additionalProperties": False}
 

@@ -154,7 +154,22 @@ def test_a_failed_gate_takes_the_old_release_away_but_keeps_intermediates(repo):
     assert set(repo.build().values()) == {"restored"}
     (repo / "in.txt").unlink()
     repo.doit(code=1)
-    assert repo.artifacts() == {"make/o": b"good", "gate/o": b"passed"}
+    assert repo.artifacts() == {"make/o": b"good", "gate/o": b"passed", "release/o": b"good"}
+
+
+def test_a_command_that_says_no_is_a_failed_gate_but_one_that_crashes_is_not(repo):
+    repo.pipeline(
+        """
+        check: {outputs: {o: o}, run: 'eval ${vars.step}; echo ok > ${outputs.o}'}
+        ship: {inputs: {i: {stage: check}}, outputs: {o: o}, run: 'cp ${inputs.i} ${outputs.o}'}
+        """,
+        "vars: {step: 'true'}",
+    )
+    repo.doit()
+    repo.doit("step=kill -SEGV $$", code=1)
+    assert sorted(repo.artifacts()) == ["check/o", "ship/o"]
+    assert "Removed, as no longer current: artifacts/ship." in repo.doit("step=false", code=1)
+    assert sorted(repo.artifacts()) == ["check/o"]
 
 
 def test_two_doits_in_one_repo_do_the_work_once(repo):

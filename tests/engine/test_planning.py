@@ -41,6 +41,8 @@ def test_inputs_come_from_the_nearest_ancestor_in_the_same_variant(plan):
     assert found["samples"] == ["samples:640"]
     links = made.tasks["release"].links["accuracy"]
     assert [link["companions"]["context"]["task"] for link in links] == made.variants["compile"]
+    assert made.stages["verify"]["gate"]
+    assert made.stages["release"]["product"]
     assert made.tasks["release"].outputs["bundle"] == "rec.tar.gz"
 
 

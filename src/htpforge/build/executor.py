@@ -1,6 +1,7 @@
 """Runs jobs on this machine: inputs out of the store, the stage under a keeper, outputs into the store."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from htpforge.build.job import Job
+from htpforge.build.kernels import common_kernels
 from htpforge.build.locks import BUILDING
 from htpforge.build.recipe import PlacedError
 from htpforge.build.shell import render
@@ -29,6 +31,7 @@ STAGE_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "LC_ALL": "C.UTF-8",
     "TZ": "UTC",
+    **common_kernels(),
 }
 
 
@@ -39,6 +42,10 @@ class StageError(PlacedError):
         super().__init__(place, message, fix)
         self.explained = explained
         self.args = (place, message, fix, explained)
+
+
+class CutShortError(StageError):
+    """A stage was killed, so it gave no verdict on its inputs."""
 
 
 class Executor(Protocol):
@@ -89,25 +96,29 @@ class _Keeper:
             self.process.stdin.close()
 
 
-def _ending(told: dict[str, Any], job: Job) -> tuple[str, str, str]:
-    """The place, the message and the fix for a stage that did not say why it failed."""
-    what = "the stage" if job["uses"] else "the command"
-    place = "" if job["uses"] else "run"
+def _ending(told: dict[str, Any], job: Job) -> StageError:
+    """The error for a stage that did not say why it failed."""
+    what, place = ("the stage", "") if job["uses"] else ("the command", "run")
     if "exit" not in told:
-        return place, f"the process that watched {what} was killed.", "Run doit again."
+        return CutShortError(place, f"the process that watched {what} was killed.", "Run doit again.")
     code = told["exit"]
     if code is None:
-        return (
-            "timeout",
-            f"{what} timed out after {job['timeout']:g} s.",
-            "Raise its timeout if it needs longer.",
-        )
+        message = f"{what} timed out after {job['timeout']:g} s."
+        return CutShortError("timeout", message, "Raise its timeout if it needs longer.")
     number = -code if code < 0 else code - 128 if not job["uses"] else 0  # The shell's code for a signal.
     if number in list(signal.Signals):
         name = signal.Signals(number).name
         fix = "The system may have run out of memory." if name == "SIGKILL" else ""
-        return place, f"{what} was killed by {name} ({signal.strsignal(number)}).", fix
-    return place, f"{what} failed with exit code {code}.", ""
+        return CutShortError(place, f"{what} was killed by {name} ({signal.strsignal(number)}).", fix)
+    return StageError(place, f"{what} failed with exit code {code}.")
+
+
+def _check_space(folder: Path) -> None:
+    """On a full disk a stage cannot even log why it failed, and one that succeeds may have lost writes."""
+    with contextlib.suppress(FileNotFoundError):
+        disk = os.statvfs(folder)
+        if disk.f_blocks and not (disk.f_bavail if os.geteuid() else disk.f_bfree):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 class LocalExecutor:
@@ -160,17 +171,14 @@ class LocalExecutor:
             for code in job["code"]:
                 drop_bytecode(code)
             told = self._tell(order, progress)
+            _check_space(scratch)
             if told.get("exit") != 0:
                 raise self._failure(told, job, scratch, log)
             for name, path in outputs.items():
                 if not os.path.exists(path):
-                    fix = (
-                        f"Write it to ctx.outputs[{name!r}]."
-                        if job["uses"]
-                        else f"Write it to ${{outputs.{name}}}."
-                    )
+                    where = f"ctx.outputs[{name!r}]" if job["uses"] else f"${{outputs.{name}}}"
                     message = f"its output {name} ({job['outputs'][name]}) was not written."
-                    raise StageError(f"outputs.{name}", message, fix)
+                    raise StageError(f"outputs.{name}", message, f"Write it to {where}.")
             return self.store.take(scratch, job["outputs"])
         except OSError as error:
             if isinstance(error.filename, str):
@@ -197,11 +205,10 @@ class LocalExecutor:
                     file.truncate(file.write(text.encode(errors="surrogateescape")))
         if "os_error" in told:
             return OSError(*told["os_error"])
-        place, message, fix = told.get("error") or _ending(told, job)
-        explained = "error" in told and not told.get("crashed")
-        return StageError(
-            place, self._familiar(message, job, scratch), self._familiar(fix, job, scratch), explained
-        )
+        if "error" not in told:
+            return _ending(told, job)
+        place, message, fix = (self._familiar(text, job, scratch) for text in told["error"])
+        return StageError(place, message, fix, explained=not told.get("crashed"))
 
     def close(self) -> None:
         with self._lock:

@@ -231,10 +231,19 @@ class Session:
         explained = getattr(error, "explained", None)  # Only a stage that ran has a log.
         log = None if explained is None else self.workspace.log_path(task.name)
         self.display.failed(task.name, f"{place}: {task.name}: {problem}", log, brief=bool(explained))
-        stale = [task] if self.plan.stages[task.stage]["gate"] else []
-        stale += [
-            other for other in self.plan.downstream(task.name) if self.plan.stages[other.stage]["product"]
-        ]
+        self._withdraw_after(task, error)
+
+    def _withdraw_after(self, task: Task, error: Exception) -> None:
+        """What a failed gate had let through must not look current. Other failures leave artifacts whole."""
+        from htpforge.build.executor import CutShortError, StageError
+
+        stages = self.plan.stages
+        stage = stages[task.stage]
+        said_no = isinstance(error, StageError) and not isinstance(error, CutShortError)
+        if not (stage["gate"] or not task.outputs or (stage["product"] and said_no)):
+            return
+        stale = [task] if stage["gate"] else []
+        stale += [other for other in self.plan.downstream(task.name) if stages[other.stage]["product"]]
         for other in stale:
             with contextlib.suppress(OSError):
                 if self.artifacts.withdraw(other.folder):
