@@ -28,7 +28,7 @@ def why_outputs_vary(entry: Entry) -> str:
 def _lines(name: str, joint: str, old: Any, new: Any) -> Iterator[str]:
     if old == new:
         return
-    if isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
+    if isinstance(old, dict | None) and isinstance(new, dict | None):  # An empty map may be left out.
         old, new = old or {}, new or {}
         for key in old | new:
             yield from _lines(f"{name}{joint}{key}", ".", old.get(key), new.get(key))

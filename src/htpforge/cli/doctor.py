@@ -83,7 +83,7 @@ def _packages() -> str:
     except importlib.metadata.PackageNotFoundError as error:
         raise UserError(f"{error.name} is not installed.", "Install htpforge again, with pip.") from None
     for variable, (module, extra) in _EXTRAS.items():
-        if os.environ.get(variable) and importlib.util.find_spec(module) is None:
+        if os.environ.get(variable, "") not in ("", "off") and importlib.util.find_spec(module) is None:
             raise UserError(
                 f"{variable} is set, but {module} is not installed.",
                 f"In htpforge's checkout, run `pip install '.[{extra}]'`.",

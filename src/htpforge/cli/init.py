@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     model, location = _open_model(args.model, root)
     has_images, sampled = _look_at_samples(Path(args.samples), root, list(model.inputs))
     shapes = choose_shapes(model, _parse_shapes(args.shape, list(model.inputs)), sampled)
-    config = model.config_file and _from_root(model.config_file, root)
+    config = _from_root(model.config_file, root) if model.config_file else None
     preprocess, note = (
         _preprocess(args.preprocess, model, config) if has_images or args.preprocess else (None, "")
     )

@@ -74,10 +74,10 @@ def _entries_in(bundle: Path, plan: Plan) -> dict[str, Entry]:
         own = {"htpforge": version} if task["tools"] and task["uses"] != "run" else {}
         outputs = provenance.outputs_in(manifest, task["name"])
         entries[task["name"]] = {**task, "tools": own | task["tools"], "outputs": outputs}
-    for task in plan.tasks.values():
-        is_release = plan.stages[task.stage]["uses"] == "release"
-        if is_release and {other.name for other in plan.upstream(task.needs)} == entries.keys():
-            return entries | {task.name: {"outputs": {"bundle": sha256_of(bundle)}}}
+    for last in plan.tasks.values():
+        is_release = plan.stages[last.stage]["uses"] == "release"
+        if is_release and {other.name for other in plan.upstream(last.needs)} == entries.keys():
+            return entries | {last.name: {"outputs": {"bundle": sha256_of(bundle)}}}
     raise UserError(
         f"No release stage of this pipeline has the tasks that {bundle} was made by.",
         "Give the build's own NAME=VALUE words, or check out the commit that it came from.",
@@ -101,7 +101,7 @@ def _compare(
     expected: Mapping[str, Entry], built: Mapping[str, Entry], parts: list[str], reference: str
 ) -> int:
     print()
-    earlier = []
+    earlier: list[str] = []
     for name, old in expected.items():
         new = built[name]
         if "uses" not in old:  # A bundle holds no record of the task that packed it.

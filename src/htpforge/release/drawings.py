@@ -11,7 +11,7 @@ from htpforge.release.provenance import Task
 
 BOX_HEIGHT, _COLUMN_GAP, _ROW_GAP, _LETTER = 44, 28, 26, 7
 _PLOT_WIDTH, _PLOT_HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 240, 56, 10, 24
-_NEGLIGIBLE_DB = 100
+_RUINED_DB, _NEGLIGIBLE_DB = -10, 100
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,16 @@ def _arrow(start: Box, end: Box) -> str:
 
 
 def plot_layers(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """SQNR against the layers in graph order. Figures too high to matter are left out, or held at the top."""
+    """SQNR against the layers in graph order. Figures beyond the useful range are held at its edge."""
     keys = ("cumulative_db", "weights_db", "activations_db")
-    shown = [layer[key] for layer in layers for key in keys if layer[key] < _NEGLIGIBLE_DB] or [
-        _NEGLIGIBLE_DB
-    ]
+    figures = [max(layer[key], _RUINED_DB) for layer in layers for key in keys]
+    shown = [db for db in figures if db < _NEGLIGIBLE_DB] or [_NEGLIGIBLE_DB]
     low, high = 10 * math.floor(min(shown) / 10), 10 * math.floor(max(shown) / 10) + 10
     step = (_PLOT_WIDTH - _LEFT) / len(layers)
 
     def y(db: float) -> float:
-        return round(_TOP + (high - min(db, high)) / (high - low) * (_PLOT_HEIGHT - _TOP - _BOTTOM), 1)
+        depth = (high - min(max(db, low), high)) / (high - low)
+        return round(_TOP + depth * (_PLOT_HEIGHT - _TOP - _BOTTOM), 1)
 
     marks = [
         {

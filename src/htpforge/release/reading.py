@@ -26,6 +26,7 @@ _AGAIN = "Get the bundle again from whoever built it."
 
 @dataclass
 class Contents:
+    path: Path
     files: dict[str, tuple[str, int]] = field(default_factory=dict)  # sha256 and size
     indexes: dict[str, bytes] = field(default_factory=dict)  # the manifest and the checksums
     problems: list[str] = field(default_factory=list)
@@ -36,7 +37,11 @@ class Contents:
         if stream is None:
             self.problems.append(f"{name} is a link or a device, not a plain file.")
             return
-        if name in (MANIFEST, CHECKSUMS) and size <= MAX_INDEX_BYTES:
+        if name in (MANIFEST, CHECKSUMS):
+            if size > MAX_INDEX_BYTES:
+                raise UserError(
+                    f"{self.path}: {name} is past the limit of {MAX_INDEX_BYTES >> 20} MB.", _AGAIN
+                )
             self.indexes[name] = stream.read()
             stream = io.BytesIO(self.indexes[name])
         digest = hashlib.sha256()
@@ -51,7 +56,7 @@ def check_bundle(path: Path) -> Manifest:
     for name in (MANIFEST, CHECKSUMS):
         if name not in contents.indexes:
             raise UserError(
-                f"{path}: it has no {name} under {MAX_INDEX_BYTES >> 20} MB, so it is no whole bundle.",
+                f"{path}: it has no {name}, so it is no whole bundle.",
                 "Give the .tar.gz that the release stage wrote, or the folder that it was unpacked into.",
             )
     listed = _parse_checksums(contents)
@@ -98,7 +103,7 @@ def parse_manifest(text: bytes, where: str) -> Manifest:
 
 
 def _read_archive(path: Path) -> Contents:
-    contents = Contents()
+    contents = Contents(path)
     try:
         with gzip.open(path) as stream:
             with tarfile.open(fileobj=stream, mode="r|", encoding="utf-8") as archive:
@@ -118,7 +123,7 @@ def _read_archive(path: Path) -> Contents:
 
 
 def _read_folder(folder: Path) -> Contents:
-    contents = Contents()
+    contents = Contents(folder)
     if not (folder / MANIFEST).is_file():
         return contents
     for path in sorted(folder.rglob("*")):
