@@ -1,7 +1,9 @@
 """Small ONNX models written as nested calls, and their error on the HTP emulator against ONNX Runtime."""
 
+import tempfile
 import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,13 +13,14 @@ from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
 from htpforge.quant.calibrate import calibrate
 from htpforge.runtime import cpu_session
+from htpforge.samples.store import write_samples
 
 PRECISIONS = ("w8a8", "w8a16", "fp16")
 
 
 @dataclass(eq=False)
 class In:
-    """A graph input, fed with random values in a range. `steps` spaces them out, so that none are near ties."""
+    """A graph input, fed with random values in a range. `steps` spaces them out, to avoid ties."""
 
     shape: tuple
     low: float
@@ -73,6 +76,16 @@ def weights(*shape, low=-1.0, high=1.0):
     return np.random.default_rng(shape).uniform(low, high, shape).astype(np.float32)
 
 
+def rounded(x, scale, zero_point, **attributes):
+    return op(
+        "DequantizeLinear",
+        op("QuantizeLinear", x, scale, zero_point, **attributes),
+        scale,
+        zero_point,
+        **attributes,
+    )
+
+
 def build(cases, samples=2):
     """One static model with all the cases side by side, and feeds for it. Outputs are `<case>:<number>`."""
     nodes, constants, inputs, outputs, names = [], [], {}, [], {}
@@ -119,7 +132,10 @@ def build(cases, samples=2):
 
 
 def quantized(model, feeds, precision):
-    return calibrate(model, feeds, precision=precision, recipe="fast")
+    with tempfile.TemporaryDirectory() as folder:
+        named = [(str(number), feed) for number, feed in enumerate(feeds)]
+        samples = write_samples(Path(folder), list(feeds[0]), named, [])
+        return calibrate(model, samples.calibration, precision=precision, recipe="fast")
 
 
 def run_float(model, feeds):

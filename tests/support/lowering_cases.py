@@ -100,6 +100,14 @@ LOGIC = {
     "bytes to real": op(
         "Mul", op("Cast", ints(*IMAGE, high=255, dtype="uint8"), to=TensorProto.FLOAT), 1 / 255
     ),
+    "bytes into a conv": op(
+        "Conv",
+        op("Cast", ints(1, 3, 8, 8, high=255, dtype="uint8"), to=TensorProto.FLOAT),
+        weights(4, 3, 3, 3),
+    ),
+    "integers into a conv": op(
+        "Conv", op("Cast", ints(1, 3, 8, 8), to=TensorProto.FLOAT), weights(4, 3, 3, 3)
+    ),
     "flags to real": op("Cast", flags(3, 8), to=TensorProto.FLOAT),
     "flags to integer": op("Cast", flags(3, 8), to=TensorProto.INT64),
     "integer to flags": op("Cast", ints(3, 8, low=-2, high=2), to=TensorProto.BOOL),
@@ -464,7 +472,52 @@ RECURRENT = {
     "gru as in PyTorch": recurrent("GRU", 3, 1, None, weights(1, 2, 5), linear_before_reset=1),
 }
 
+
+def gated(x):
+    return op(
+        "Mul",
+        x,
+        op(
+            "Clip",
+            op("Conv", op("GlobalAveragePool", x), weights(6, 6, 1, 1), weights(6, low=1.0, high=2.0)),
+            1.0,
+            2.0,
+        ),
+    )
+
+
+# Each of these gives a wrong answer, with no error, if it is handed to HTP in the obvious way.
+TRAPS = {
+    "clip above zero after a conv": gated(image()),
+    "concat of a transpose": op(
+        "Concat",
+        op("Transpose", real(1, 33, 1, 8, high=0.0), perm=[0, 3, 2, 1]),
+        real(1, 8, 2, 33, low=-8.0),
+        axis=2,
+    ),
+    "pad after a layer norm": op(
+        "Pad", op("LayerNormalization", real(6, 40), weights(40), weights(40)), [0, 0, 0, 2]
+    ),
+    "depthwise 1x1": op(
+        "Conv", real(1, 40, 4, 8, low=-1.0, high=1.0), weights(40, 1, 1, 1), weights(40), group=40
+    ),
+    "average padded on the left": op(
+        "AveragePool", image(), kernel_shape=[2, 2], pads=[1, 1, 0, 0], count_include_pad=1
+    ),
+    "average after a pad": op(
+        "AveragePool", op("Pad", positive(*IMAGE), [0, 0, 1, 1] * 2), kernel_shape=[3, 3]
+    ),
+    "max after a pad": op(
+        "MaxPool", op("Pad", real(*IMAGE, high=-0.5), [0, 0, 1, 1] * 2), kernel_shape=[3, 3]
+    ),
+    "softmax of a narrow range": op("Softmax", real(2, 8, low=-0.003, high=0.003)),
+    "elu of a narrow range": op("Elu", real(2, 32, low=-0.05, high=0.005)),
+    "softplus of a wide range": op("Softplus", real(2, 32, low=-3000.0, high=3000.0)),
+    "mish of a wide range": op("Mish", real(2, 32, low=-100.0, high=100.0)),
+}
+
 FAMILIES = {
+    "traps": TRAPS,
     "resampling": RESAMPLING,
     "recurrent": RECURRENT,
     "elementwise": ELEMENTWISE,

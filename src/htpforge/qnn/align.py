@@ -1,4 +1,4 @@
-"""Give a float model the input and output types and layouts of its QNN graph, with Cast and Transpose nodes."""
+"""Give a float model its QNN graph's input and output types and layouts, with Cast and Transpose nodes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -106,13 +106,13 @@ def _change(info: onnx.ValueInfoProto, tensor: Tensor) -> _Change:
     if not fitting:
         shown = [dim or "?" for dim in dims]
         raise UserError(
-            f"{info.name!r} has shape {shown} in the model, which does not fit {list(shape)} in the QNN graph.",
+            f"{info.name!r} is {shown} in the model, which does not fit {list(shape)} in the QNN graph.",
             _SAME_MODEL,
         )
     if len(fitting) > 1 and shape[-1] > 1 and max(shape[1:-1]) > 1:
         raise UserError(
-            f"The QNN graph records no layout for {info.name!r}, and {list(shape)} fits it both channel-first "
-            "and channel-last.",
+            f"The QNN graph records no layout for {info.name!r}, and {list(shape)} fits it both "
+            "channel-first and channel-last.",
             'Add "permute_order_to_src" to that tensor: [0, 3, 1, 2] for NHWC from NCHW, or [0, 1, 2, 3].',
         )
     qnn_type = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from htpforge.qnn.graph import Tensor
+from htpforge.qnn.graph import Role, Tensor
 from htpforge.qnn.lowering.draft import Draft
 from htpforge.qnn.lowering.formats import FP16, Format, Unsupported, plain_format
 from htpforge.qnn.lowering.layouts import Layout, axis_order, stored_shape
 from htpforge.qnn.lowering.model import Model, Step
 from htpforge.qnn.lowering.values import Activation, Constant, Value, format_of
 from htpforge.qnn.lowering.views import Shape, View, inverse, transposes
+
+MAX = 10
+"""ElementWiseBinary's operation."""
 
 AS_GOOD_AS_INFINITE = 1e9
 """Constants from here on are masks or open bounds, which mean the same when they saturate."""
@@ -91,18 +94,14 @@ class Builder:
         """A tensor that holds the value in its own shape and order."""
         if isinstance(x, Constant):
             return self.convert(x, constant_format(x, like)).tensor
-        tensor = (self.retype(x, like) if like else x).tensor
-        for shape, perm in transposes(tensor.shape, x.view):
-            moved = tuple(shape[axis] for axis in perm)
-            tensor = self._derive("Transpose", self._reshape(tensor, shape), moved, perm=perm)
-        return self._reshape(tensor, x.shape or (1,))
+        return self._reshape(self._in_order(self.activation(x, like)), x.shape or (1,))
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
         if isinstance(x, Constant):
             return x.transposed(perm)
         view = x.view.transposed(perm)
         if view is None:
-            return self.transpose(Activation(self.dense(x), View.dense(x.shape)), perm)
+            return self.transpose(Activation(self._in_order(x), View.dense(x.shape)), perm)
         return Activation(x.tensor, view)
 
     def activation(self, x: Value, like: Format | None = None) -> Activation:
@@ -126,8 +125,27 @@ class Builder:
             return Activation(tensor, View.dense(x.shape))
         if x.format == format:
             return x
+        if (
+            x.tensor.role is Role.INPUT
+            and x.format.is_quantized
+            and format.is_fixed_16
+            and x.format.bits == 8
+        ):
+            # HTP cannot widen an input on its way to a convolution, unless another op has read it first.
+            x = Activation(
+                self.node("ElementWiseBinary", [x.tensor] * 2, x.tensor.shape, x.format, operation=MAX),
+                x.view,
+            )
         type = "Dequantize" if format == FP16 else "Quantize" if x.format == FP16 else "Convert"
         return Activation(self._derive(type, x.tensor, x.tensor.shape, format), x.view)
+
+    def _in_order(self, x: Activation) -> Tensor:
+        """A tensor of any shape whose elements lie in the value's order."""
+        tensor = x.tensor
+        for shape, perm in transposes(tensor.shape, x.view):
+            moved = tuple(shape[axis] for axis in perm)
+            tensor = self._derive("Transpose", self._reshape(tensor, shape), moved, perm=perm)
+        return tensor
 
     def _reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
         return tensor if tensor.shape == shape else self._derive("Reshape", tensor, shape)

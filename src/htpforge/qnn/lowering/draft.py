@@ -17,6 +17,7 @@ class Draft:
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self._taken = dict.fromkeys(reserved, 1)
+        self.makers: dict[int, str] = {}  # the type of the node that writes each tensor, by its id()
         self._constants: dict[Any, Tensor] = {}
         self._nodes: list[tuple[Node, Sequence[Tensor], Sequence[Tensor]]] = []
 
@@ -41,9 +42,10 @@ class Draft:
         params: Mapping[str, Any],
         origin: str,
     ) -> None:
-        """A param is a bool, an unsigned int, a float, a Scalar, a list of unsigned ints or an int32 array."""
+        """A param is a bool, an unsigned int, a float, a Scalar, unsigned ints or an int32 array."""
         node = Node(self.unique(name), type, [], [], origin=origin)
         node.params = {key: self._param(f"{node.name}_{key}", value) for key, value in params.items()}
+        self.makers.update(dict.fromkeys(map(id, outputs), type))
         self._nodes.append((node, inputs, outputs))
 
     def finish(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:

@@ -6,6 +6,9 @@ import numpy as np
 
 from htpforge.qnn.graph import DataType, Encoding
 
+LARGEST_FACTOR = 0x7F7F
+"""HTP multiplies by a 16-bit factor as two signed bytes, which reach no further."""
+
 
 class Unsupported(Exception):
     """A node that cannot be lowered. The message says why, as the end of a sentence about the node."""
@@ -25,7 +28,7 @@ class Format:
 
     @classmethod
     def covering(cls, bits: int, low: float, high: float) -> "Format":
-        """The grid over a range that has zero on it. That of zeros alone is narrow: HTP rescales from it safely."""
+        """The grid over a range and zero. For zero alone it is narrow, which HTP rescales safely."""
         low, high = min(low, 0.0), max(high, 0.0)
         scale = (high - low or 1e-4) / (2**bits - 1)
         return cls.fixed(bits, max(scale, float(np.finfo(np.float32).tiny)), round(low / scale))
@@ -61,6 +64,12 @@ class Format:
         """This element type for an intermediate result with a known range."""
         return Format.covering(self.bits, low, high) if self.is_quantized else self
 
+    def no_finer_than(self, scale: float) -> "Format":
+        """A grid that covers this one. Some kernels overflow on a very fine one."""
+        if not self.is_quantized or self.scale >= scale:
+            return self
+        return Format.fixed(self.bits, scale, round(self.bounds[0] / scale))
+
     def with_bits(self, bits: int) -> "Format":
         """The same range at another width. Widening keeps every value exactly."""
         if bits == self.bits or not self.is_quantized:
@@ -70,12 +79,11 @@ class Format:
         return Format.covering(bits, *self.bounds)
 
     def symmetric(self) -> "Format":
-        """A grid that covers this one, with zero in the middle."""
-        half = 2 ** (self.bits - 1)
-        if self.offset == -half:
+        """A 16-bit grid with zero in the middle that covers this one."""
+        if self.offset == -(2**15):
             return self
         low, high = self.bounds
-        return Format.fixed(self.bits, max(-low / half, high / (half - 1)), -half)
+        return Format.fixed(16, max(-low, high) / LARGEST_FACTOR, -(2**15))
 
     def store(self, values: np.ndarray) -> np.ndarray:
         """Values in this format. What is out of range saturates."""

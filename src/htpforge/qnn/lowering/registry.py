@@ -29,10 +29,13 @@ LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowers(*onnx_ops: str, to: str) -> Callable[[Function], Function]:
-    """Register a lowering. `to` names the QNN ops it emits, apart from changes of layout and format."""
+    """Register a lowering. `to` names the QNN ops that do its work, without those that prepare the inputs.
+
+    `*` there stands for the QNN op with the ONNX op's name.
+    """
 
     def register(function: Function) -> Function:
-        LOWERINGS.update(dict.fromkeys(onnx_ops, Lowering(function, tuple(to.split()))))
+        LOWERINGS.update({op: Lowering(function, tuple(to.replace("*", op).split())) for op in onnx_ops})
         return function
 
     return register

@@ -79,8 +79,8 @@ class Constant:
         """A scale or zero point for the data in a new shape, along as few axes as it can be."""
         if np.size(part) == 1:
             return np.reshape(part, ())
-        grid = np.reshape(part, np.shape(part))
-        old = next(axis for axis, size in enumerate(grid.shape) if size > 1)
+        grid = np.asarray(part)
+        old = int(np.argmax(np.array(grid.shape) > 1))
         before, after = prod(self.shape[:old]), prod(self.shape[old:]) // grid.size
         sizes = [1] * len(shape)
         for axis, size in enumerate(shape):

@@ -1,4 +1,4 @@
-"""Reshapes and transposes as arithmetic on strides, so that a chain of them costs nothing until it is read."""
+"""Reshapes and transposes as arithmetic on strides, so that a chain costs nothing until it is read."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

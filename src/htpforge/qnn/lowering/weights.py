@@ -4,7 +4,7 @@ import numpy as np
 
 from htpforge.qnn.graph import DataType, Encoding, Tensor
 from htpforge.qnn.lowering.builder import Builder, constant_format
-from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
+from htpforge.qnn.lowering.formats import FP16, LARGEST_FACTOR, Format, Unsupported
 from htpforge.qnn.lowering.values import Constant, Value
 
 
@@ -40,14 +40,14 @@ def weight(g: Builder, w: Value, axis: int, format: Format) -> Tensor:
         return g.draft.constant(w.name, steps, DataType[f"SFIXED_POINT_{bits}"], encoding)
     if len(scales) > 1:
         raise Unsupported("HTP takes per-channel weights only if they are symmetric")
-    if bits == 16:  # HTP has no asymmetric 16-bit weights; recentring costs at most one bit of sixteen.
-        return _symmetric(g, w.name, w.values, DataType.SFIXED_POINT_16)
+    if bits == 16:
+        return _recentred(g, w)
     encoding = Encoding(scales, (lowest - int(np.reshape(w.zero_point, ())),))
     return g.draft.constant(w.name, w.data.astype(np.int32) - lowest, DataType.UFIXED_POINT_8, encoding)
 
 
 def second_factor(g: Builder, x: Value, format: Format) -> Value:
-    """What HTP multiplies by: a norm's gain, or a product's right-hand side. At 16 bits it must be symmetric."""
+    """A norm's gain, or a product's right-hand side. At 16 bits HTP wants it symmetric."""
     if isinstance(x, Constant):
         own = constant_format(x, format)
     else:
@@ -76,6 +76,9 @@ def _row(b: Value, channels: int) -> Value:
     return b.reshaped((channels,))
 
 
-def _symmetric(g: Builder, name: str, values: np.ndarray, dtype: DataType) -> Tensor:
-    scale = float(np.float32(np.abs(values).max() / np.iinfo(dtype.numpy).max)) or 1.0
-    return g.draft.constant(name, np.rint(values / scale), dtype, Encoding((scale,), (0,)))
+def _recentred(g: Builder, w: Constant) -> Tensor:
+    """HTP has no asymmetric 16-bit weights. This costs at most one bit of the sixteen."""
+    scale = float(np.float32(np.abs(w.values).max() / LARGEST_FACTOR)) or 1.0
+    return g.draft.constant(
+        w.name, np.rint(w.values / scale), DataType.SFIXED_POINT_16, Encoding((scale,), (0,))
+    )

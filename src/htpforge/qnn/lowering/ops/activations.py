@@ -12,6 +12,7 @@ from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Value, known, with_rank
 
 ELU, GELU, HARD_SIGMOID, HARD_SWISH, RELU, CLIP, SIGMOID, SOFTPLUS, TANH = range(9)
+STRAIGHT_FROM = 10.0
 
 
 def neuron(g: Builder, operation: int, x: Value, format: Format, **params: float) -> Activation:
@@ -26,19 +27,22 @@ def relu(g: Builder, x: Value) -> Value:
     return x if _is_inside(x, 0, np.inf) else neuron(g, RELU, x, g.result_format(x))
 
 
-@lowers("Clip", to="ElementWiseNeuron")
+@lowers("Clip", to="ElementWiseNeuron ElementWiseBinary")
 def clip(g: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     """No node is needed if the layer before it is quantized to a range within the bounds."""
-    if not x.is_real or isinstance(low, Activation) or isinstance(high, Activation):
-        for operation, bound in (("Max", low), ("Min", high)):
-            x = x if bound is None else binary(g, operation, x, bound, g.result_format(x, bound))
-        return x
-    largest = float(np.finfo(np.float16).max if not g.result_format(x).is_quantized else np.finfo("f").max)
-    least = -largest if low is None else max(float(known(low, "bound").item()), -largest)
-    most = largest if high is None else min(float(known(high, "bound").item()), largest)
-    if _is_inside(x, least, most):
-        return x
-    return neuron(g, CLIP, x, g.result_format(x), min_value=min(least, most), max_value=most)
+    format = g.result_format(x, *filter(None, (low, high)))
+    if x.is_real and not isinstance(low, Activation) and not isinstance(high, Activation):
+        largest = float(np.finfo(np.float32 if format.is_quantized else np.float16).max)
+        least = -largest if low is None else max(float(known(low, "bound").item()), -largest)
+        most = largest if high is None else min(float(known(high, "bound").item()), largest)
+        low = None if _is_inside(x, least, np.inf) or least == -largest else number(least)
+        high = None if _is_inside(x, -np.inf, most) or most == largest else number(most)
+        if (low or high) and (least <= 0 <= most or not format.is_quantized):
+            return neuron(g, CLIP, x, format, min_value=min(least, most), max_value=most)
+    # After a convolution, HTP drops a quantized clip's bound on the far side of zero.
+    for operation, bound in (("Max", low), ("Min", high)):
+        x = x if bound is None else binary(g, operation, x, bound, format)
+    return x
 
 
 def _is_inside(x: Value, low: float, high: float) -> bool:
@@ -58,6 +62,12 @@ def sigmoid(g: Builder, x: Value) -> Value:
 def tanh(g: Builder, x: Value) -> Value:
     """At 16 bits HTP fixes the output's scale at 1/32768."""
     return neuron(g, TANH, x, _signed_unit_interval(g.result_format(x)))
+
+
+def _coarse(g: Builder, x: Value, format: Format, finest: float) -> Activation:
+    """The input of a kernel that overflows on a finer scale."""
+    x = g.activation(x, format)
+    return g.convert(x, x.format.no_finer_than(finest))
 
 
 def _unit_interval(format: Format) -> Format:
@@ -87,18 +97,32 @@ def gelu(g: Builder, x: Value, *, approximate: str = "none") -> Value:
 
 @lowers("Elu", to="ElementWiseNeuron")
 def elu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return neuron(g, ELU, x, g.result_format(x), alpha=alpha)
+    format = g.result_format(x)
+    return neuron(g, ELU, _coarse(g, x, format, 2**-16), format.no_finer_than(2**-16), alpha=alpha)
 
 
-@lowers("Softplus", to="ElementWiseNeuron")
+@lowers("Softplus", to="ElementWiseNeuron ElementWiseBinary")
 def softplus(g: Builder, x: Value) -> Value:
-    return neuron(g, SOFTPLUS, x, g.result_format(x))
+    format = g.result_format(x)
+    x = g.activation(x, format)
+    if _is_inside(x, -np.inf, STRAIGHT_FROM):
+        return neuron(g, SOFTPLUS, x, format)
+    return binary(g, "Max", x, _low_softplus(g, x, format), format)
+
+
+def _low_softplus(g: Builder, x: Value, format: Format) -> Activation:
+    """Up to where it becomes x itself. Further on, HTP's exponential overflows."""
+    if format.is_quantized:
+        near = g.convert(g.activation(x, format), format.spanning(-STRAIGHT_FROM, STRAIGHT_FROM))
+    else:
+        near = neuron(g, CLIP, x, format, min_value=-STRAIGHT_FROM, max_value=STRAIGHT_FROM)
+    return neuron(g, SOFTPLUS, near, format.spanning(0, STRAIGHT_FROM))
 
 
 @lowers("Mish", to="ElementWiseNeuron ElementWiseBinary")
 def mish(g: Builder, x: Value) -> Value:
     format = g.result_format(x)
-    soft = neuron(g, SOFTPLUS, x, format.spanning(0, 8))  # Beyond 8, tanh is 1 to the last bit.
+    soft = _low_softplus(g, x, format)
     return binary(g, "Mul", x, neuron(g, TANH, soft, _signed_unit_interval(format.spanning(0, 1))), format)
 
 
@@ -117,7 +141,9 @@ def prelu(g: Builder, x: Value, slope: Value) -> Value:
     return g.op("Prelu", [x, g.dense(slope.reshaped([prod(slope.shape)]), format)], layout, format)
 
 
-@lowers("Softmax", "LogSoftmax", to="Softmax LogSoftmax")
+@lowers("Softmax", "LogSoftmax", to="*")
 def softmax(g: Builder, x: Value, *, axis: int = -1) -> Value:
+    format = g.result_format(x)
+    x = _coarse(g, x, format, 2**-16 if format.is_fixed_16 else 2**-12)
     layout = arrange([x], last=[axis % len(x.shape)])
-    return g.op(g.step.op, [x], layout, g.result_format(x), axis=len(layout) - 1)
+    return g.op(g.step.op, [x], layout, format, axis=len(layout) - 1)

@@ -31,10 +31,17 @@ def conv(
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     count = len(window.kernel)
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
+    is_depthwise = count == 2 and group == x.shape[1] == w.shape[0]
+    if is_depthwise and window.kernel == [1, 1] and weighted_format(g, x, w).is_fixed_16:
+        # HTP's own kernel for this overflows at 16 bits, so the one tap gets a ring of zeros.
+        kernel = _embedded(kernel, [3, 3], np.s_[1:2, 1:2])
+        window = Window(
+            [3, 3], window.strides, [1, 1], [(before + 1, after + 1) for before, after in window.pads]
+        )
     params = {"stride": window.strides, "dilation": window.dilations, "pad_amount": window.pads}
-    if count == 2 and 1 < group == x.shape[1] == w.shape[0]:
-        return _convolve(g, "DepthWiseConv2d", x, kernel, b, **params)
-    return _convolve(g, f"Conv{count}d", x, kernel, b, group=group, **params)
+    if is_depthwise and group > 1:
+        return convolve(g, "DepthWiseConv2d", x, kernel, b, **params)
+    return convolve(g, f"Conv{count}d", x, kernel, b, group=group, **params)
 
 
 @lowers("ConvTranspose", to="TransposeConv2d")
@@ -67,22 +74,26 @@ def conv_transpose(
     if min(map(min, amounts)) < 0:
         raise Unsupported("its output_shape is larger than the convolution gives")
     params = {"stride": window.strides, "pad_amount": amounts, "output_padding": extra, "group": group}
-    return _convolve(g, "TransposeConv2d", x, kernel, b, **params)
+    return convolve(g, "TransposeConv2d", x, kernel, b, **params)
 
 
 def _dilated(kernel: Value, dilations: list[int]) -> Value:
     """An HWIO kernel with zeros between its taps."""
     if max(dilations) == 1:
         return kernel
-    if not isinstance(kernel, Constant):
-        raise Unsupported("with dilation, its weights must be constant")
     sizes = [(size - 1) * dilation + 1 for size, dilation in zip(kernel.shape, dilations, strict=False)]
+    return _embedded(kernel, sizes, np.s_[:: dilations[0], :: dilations[1]])
+
+
+def _embedded(kernel: Value, sizes: list[int], taps: tuple[slice, slice]) -> Constant:
+    if not isinstance(kernel, Constant):
+        raise Unsupported("its weights must be constant")
     data = np.full([*sizes, *kernel.shape[2:]], kernel.zero_point, kernel.data.dtype)
-    data[:: dilations[0], :: dilations[1]] = kernel.data
+    data[taps] = kernel.data
     return replace(kernel, data=data)
 
 
-def _convolve(g: Builder, type: str, x: Value, kernel: Value, b: Value | None, **params: object) -> Value:
+def convolve(g: Builder, type: str, x: Value, kernel: Value, b: Value | None, **params: object) -> Value:
     format, layout = weighted_format(g, x, kernel), channel_last(len(x.shape))
     data, weights = g.place(x, layout, format), weight(g, kernel, len(kernel.shape) - 1, format)
     return g.op(

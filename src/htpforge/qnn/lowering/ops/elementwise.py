@@ -182,10 +182,7 @@ def negate(g: Builder, x: Value) -> Value:
 def log(g: Builder, x: Value) -> Value:
     """At 16 bits HTP overflows on an output scale of 1/16384 or less, so the finest used is 1/8192."""
     format = g.result_format(x)
-    too_fine = format.is_fixed_16 and format.scale < 2**-13
-    return unary(
-        g, "Log", x, Format.fixed(16, 2**-13, round(format.bounds[0] * 2**13)) if too_fine else format
-    )
+    return unary(g, "Log", x, format.no_finer_than(2**-13) if format.is_fixed_16 else format)
 
 
 @lowers("Mod", to="ElementWiseBinary")

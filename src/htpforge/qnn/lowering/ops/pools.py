@@ -1,10 +1,13 @@
 """Pools."""
 
+from math import prod
+
 import numpy as np
 
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
+from htpforge.qnn.lowering.ops.conv import convolve
 from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.ops.reductions import reduced
 from htpforge.qnn.lowering.ops.windows import Ints, Window, spatial
@@ -32,7 +35,7 @@ def max_pool(
     return g.op("PoolMax2d", [x], channel_last(len(x.shape)), x.format, g.shape, **params)
 
 
-@lowers("AveragePool", to="PoolAvg2d ElementWiseBinary")
+@lowers("AveragePool", to="PoolAvg2d DepthWiseConv2d ElementWiseBinary")
 def average_pool(
     g: Builder,
     x: Value,
@@ -45,16 +48,31 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    """1-D and 2-D, without dilation."""
+    """1-D and 2-D, without dilation. HTP's pool gets padded edges wrong,
+    so with padding it is a convolution."""
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     amounts, layout, format = _pads(g, x, window), channel_last(len(x.shape)), g.result_format(x)
-    params = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": amounts}
-    shares = _counted_shares(g, x, window, bool(count_include_pad))
-    if (shares == 1).all():
-        return g.op("PoolAvg2d", [x], layout, format, g.shape, count_pad_for_edges=True, **params)
-    # Asked to leave padding out, HTP gets some edges wrong. So it counts it, and the edges are scaled up.
-    means = g.op("PoolAvg2d", [x], layout, format, g.shape, count_pad_for_edges=True, **params)
-    return binary(g, "Mul", means, Constant(f"{g.step.name}_edges", 1 / shares.reshape(g.shape[2:])), format)
+    params = {"stride": window.strides, "pad_amount": amounts}
+    if not any(map(any, amounts)):
+        return g.op(
+            "PoolAvg2d",
+            [x],
+            layout,
+            format,
+            g.shape,
+            filter_size=window.kernel,
+            count_pad_for_edges=True,
+            **params,
+        )
+    steps = np.full([*window.kernel, 1, x.shape[1]], 127, np.int8)
+    box = Constant(f"{g.step.name}_box", steps, np.array(1 / 127 / prod(window.kernel), np.float32))
+    means = convolve(g, "DepthWiseConv2d", x, box, None, dilation=[1, 1], **params)
+    shares = _counted_shares(g, x, window, bool(count_include_pad)).reshape(g.shape[2:])
+    return (
+        means
+        if (shares == 1).all()
+        else binary(g, "Mul", means, Constant(f"{g.step.name}_edges", 1 / shares), format)
+    )
 
 
 def _counted_shares(g: Builder, x: Value, window: Window, counts_pads: bool) -> np.ndarray:

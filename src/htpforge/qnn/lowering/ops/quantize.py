@@ -60,7 +60,12 @@ def dequantize(
         steps, held = g.model.dtype(g.step.inputs[0]), x.format
     format = quantized_format(scales, zeros.astype(steps))
     if not x.is_real:
-        return from_steps(g, x, int(np.iinfo(steps).min), format)
+        # Straight from a uint8 input, HTP's Cast converts the values, so it gets a grid that equals them.
+        whole = from_steps(g, x, int(np.iinfo(steps).min), Format.fixed(format.bits, 1, 0))
+        centred = binary(
+            g, "Add", whole, number(float(format.offset)), Format.fixed(format.bits, 1, format.offset)
+        )
+        return binary(g, "Mul", centred, number(format.scale), format)
     if format != held:
         raise Unsupported("its scale and zero point differ from those of the QuantizeLinear before it")
     return x
@@ -68,7 +73,8 @@ def dequantize(
 
 @lowers("Cast", to="Cast ElementWiseBinary ElementWiseSelect")
 def cast(g: Builder, x: Value, *, to: int, saturate: int = 1) -> Value:
-    """Integers are int32, so a cast to a narrower one does not wrap. From a real to an integer it needs fp16."""
+    """Integers are int32, so a cast to a narrower one does not wrap. From a real to an integer it goes
+    through fp16, which holds whole numbers exactly up to 2048."""
     x, wanted = g.activation(x), g.wanted
     if x.is_real and wanted.is_real:
         return x

@@ -11,7 +11,7 @@ from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Value, known
 
 
-@lowers("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", to="ReduceMean ReduceSum ReduceMax ReduceMin")
+@lowers("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", to="*")
 def reduce_(
     g: Builder, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Value:

@@ -82,7 +82,9 @@ def _native(g: Builder, x: Value, weights: dict[int, np.ndarray]) -> Value | Non
         return None
     for type, sampled in (("ResizeNearestNeighbor", _nearest), ("ResizeBilinear", _linear)):
         for rule, (corners, centers) in RULES.items():
-            if all(_is_like(matrix, sampled(*matrix.shape, rule)) for matrix in weights.values()):
+            if all(
+                _is_like(matrix, sampled(len(matrix), matrix.shape[1], rule)) for matrix in weights.values()
+            ):
                 x = g.activation(x)
                 return g.op(type, [x], layout, x.format, align_corners=corners, half_pixel_centers=centers)
     return None

@@ -1,7 +1,6 @@
 """Ops that move elements and leave their values alone, so their output keeps the input's encoding."""
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import accumulate
 
 import numpy as np
@@ -13,6 +12,9 @@ from htpforge.qnn.lowering.layouts import arrange, channel_last, position, store
 from htpforge.qnn.lowering.ops.elementwise import on_integers
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, known, with_rank
+
+Amounts = dict[int, tuple[int, int]]
+"""The padding before and after, by axis."""
 
 PAD_SCHEMES = {"constant": 0, "reflect": 2}
 
@@ -45,6 +47,8 @@ def join(g: Builder, parts: Sequence[Value], axis: int, format: Format) -> Value
         return parts[0]
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
+    if format.is_real:  # Left to rescale its inputs, HTP's Concat misses one that comes from a Transpose.
+        parts = [g.convert(x, format) for x in parts]
     layout = arrange(parts, [axis])
     return g.op("Concat", parts, layout, format, tuple(shape), axis=position(layout, axis))
 
@@ -115,47 +119,54 @@ def pad(
     return padded(g, x, {axis: (max(a, 0), max(b, 0)) for axis, (a, b) in amounts.items()}, mode, fill)
 
 
-def padded(g: Builder, x: Value, amounts: dict[int, tuple[int, int]], mode: str, fill: float = 0) -> Value:
+def padded(g: Builder, x: Value, amounts: Amounts, mode: str, fill: float = 0) -> Value:
+    """HTP's Pad is used only where it is right: not for edges, integers or the innermost axis."""
     amounts = {axis: pair for axis, pair in amounts.items() if any(pair)}
     if not amounts:
         return x
     x = g.activation(x)
-    if mode != "constant" and (mode != "reflect" or not x.is_real):  # HTP's edge mode gives NaN in fp16.
-        return reduce(
-            lambda y, axis: take(g, y, np.pad(np.arange(y.shape[axis]), amounts[axis], mode), axis),
-            amounts,
-            x,
-        )
-    if not x.is_real:
-        return reduce(lambda y, axis: _bordered(g, y, axis, amounts[axis], fill), amounts, x)
-    params = {}
-    if mode == "constant":
-        x, params["pad_constant_value"] = _fill(g, x, fill)
+    low, high = x.format.bounds
+    if not low - x.format.scale <= fill <= high + x.format.scale:
+        x = g.convert(x, g.wanted)
+    innermost = arrange([x], amounts)[-1]
+    native = {
+        a: pair for a, pair in amounts.items() if x.is_real and mode in PAD_SCHEMES and a not in innermost
+    }
+    y: Value = _native_pad(g, x, native, mode, fill) if native else x
+    for axis in sorted(amounts.keys() - native.keys()):
+        if mode == "constant":
+            y = _bordered(g, y, axis, amounts[axis], fill, x.format)
+        else:
+            y = take(g, y, np.pad(np.arange(y.shape[axis]), amounts[axis], mode), axis)  # type: ignore[call-overload]
+    return y
+
+
+def _native_pad(g: Builder, x: Activation, amounts: Amounts, mode: str, fill: float) -> Activation:
     layout = arrange([x], amounts)
     table = [(0, 0)] * len(layout)
     for axis, pair in amounts.items():
         table[position(layout, axis)] = pair
+    kind = DataType.INT_32 if x.format.is_quantized else DataType.FLOAT_32
+    params = (
+        {"pad_constant_value": Scalar(kind, x.format.store(np.array(fill)).item())}
+        if mode == "constant"
+        else {}
+    )
     shape = tuple(size + sum(amounts.get(axis, ())) for axis, size in enumerate(x.shape))
     return g.op("Pad", [x], layout, x.format, shape, scheme=PAD_SCHEMES[mode], pad_amount=table, **params)
 
 
-def _bordered(g: Builder, x: Value, axis: int, amounts: tuple[int, int], fill: float) -> Value:
-    """HTP pads only reals, so integers and booleans are joined to constants."""
-    format = g.activation(x).format
+def _bordered(
+    g: Builder, x: Value, axis: int, amounts: tuple[int, int], fill: float, format: Format
+) -> Value:
+    if isinstance(x, Activation) and amounts[1] and g.draft.makers.get(id(x.tensor)) == "LayerNorm":
+        # HTP would take the unused end of each row for the border, and LayerNorm leaves rubbish there.
+        order = np.pad(np.arange(x.shape[axis]) + 1, amounts)
+        return take(g, _bordered(g, x, axis, (1, 0), fill, format), order, axis)
+    dtype = np.float32 if format.is_real else format.dtype.numpy
     shapes = [(*x.shape[:axis], amount, *x.shape[axis + 1 :]) for amount in amounts]
-    before, after = (Constant("border", np.full(shape, fill, format.dtype.numpy)) for shape in shapes)
+    before, after = (Constant(f"{g.step.name}_border", np.full(shape, fill, dtype)) for shape in shapes)
     return join(g, [part for part in (before, x, after) if part.shape[axis]], axis, format)
-
-
-def _fill(g: Builder, x: Activation, fill: float) -> tuple[Activation, Scalar]:
-    """The input in a format that holds the fill value, and that value as Pad takes it."""
-    if not x.format.is_quantized:
-        return x, Scalar(DataType.FLOAT_32, float(x.format.store(np.array(fill))))
-    low, high = x.format.bounds
-    if not low - x.format.scale <= fill <= high + x.format.scale:
-        x = g.convert(x, g.wanted)
-        return _fill(g, x, float(np.clip(fill, *x.format.bounds)))
-    return x, Scalar(DataType.INT_32, int(x.format.store(np.array(fill))))
 
 
 def take(g: Builder, x: Value, indices: np.ndarray, axis: int) -> Value:

@@ -1,0 +1,53 @@
+"""Every lowered op on the HTP emulator, against ONNX Runtime's float result."""
+
+import runpy
+
+import pytest
+
+from htpforge.qnn.lowering.registry import LOWERINGS
+from support import REPO
+from support.lowering import PRECISIONS, build, on_emulator
+from support.lowering_cases import FAMILIES
+
+LEAST_DB = {"w8a8": 30, "w8a16": 40, "w16a16": 55, "fp16": 45}
+HELPERS = {"Reshape", "Transpose", "Convert", "Quantize", "Dequantize", "Cast"}
+HELPERS |= {"StridedSlice", "Concat", "Tile", "ElementWiseBinary", "ElementWiseUnary"}
+
+
+def check(family, precision, io_layout="channel_last"):
+    graph, found = on_emulator(FAMILIES[family], precision, io_layout)
+    assert {name: round(db) for name, db in found.items() if db < LEAST_DB[precision]} == {}
+    emitted = {(node.origin.split()[0], node.type) for node in graph.nodes if node.type not in HELPERS}
+    assert {(op, type) for op, type in emitted if type not in LOWERINGS[op].qnn_ops} == set()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ops_agree_with_onnx_runtime(family, precision):
+    check(family, precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["convolutions", "products"])
+def test_layers_with_16_bit_weights_agree_with_onnx_runtime(family):
+    check(family, "w16a16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ops_agree_with_onnx_runtime_in_the_sources_layout(family):
+    check(family, "w8a16", "source")
+
+
+def test_every_lowered_op_has_a_case():
+    tested = {node.op_type for cases in FAMILIES.values() for node in build(cases, 0)[0].graph.node}
+    assert set(LOWERINGS) - tested == {
+        "QuantizeLinear",
+        "DequantizeLinear",
+    }  # Those are in every quantized case.
+
+
+def test_the_op_table_in_the_docs_is_current():
+    page = (REPO / "docs/qnn-ops.md").read_text(encoding="utf-8")
+    with_table = runpy.run_path(REPO / "docs/make_qnn_ops.py")["with_table"]
+    assert page == with_table(page), "run: python docs/make_qnn_ops.py"
