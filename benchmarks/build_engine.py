@@ -126,7 +126,7 @@ class Bench:
         return folder
 
     def measure(self, case, tools, cold_runs=1):
-        """Median costs of a cold run and of a no-op. Tools take turns, so that noise hits all alike."""
+        """Costs of cold runs and of no-ops. Tools take turns; the slow ones run once."""
         tools = [t for t in tools if t in self.commands and (t != DVC or case.stages < 100 or self.slow)]
         cold, noop = {tool: [] for tool in tools}, {tool: [] for tool in tools}
         folders = {}
@@ -136,7 +136,7 @@ class Bench:
             for tool in turns:
                 cold[tool].append(self.run(self.commands[tool], folders[tool]))
         for turn in range(9 if case.stages < 1000 else 3):
-            for tool in (tool for tool in tools if turn < 2 or tool in (OURS, PLAIN)):
+            for tool in (tool for tool in tools if turn == 0 or tool in (OURS, PLAIN)):
                 noop[tool].append(self.run(self.commands[tool], folders[tool]))
         return cold, noop
 

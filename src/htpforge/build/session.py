@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from htpforge.build.display import Display, Result
-from htpforge.build.lockfile import Lock
+from htpforge.build.lockfile import LOCK, Lock
 from htpforge.build.recipe import PlacedError, Recipe
 from htpforge.build.sources import NotDownloadedError
 from htpforge.build.store import NotStoredError, Outputs, Store
 from htpforge.build.verdict import Judge
 from htpforge.build.workspace import Workspace
 from htpforge.errors import UserError
-from htpforge.pipeline.files import write_json
+from htpforge.pipeline.files import sweep_partials, write_json
 from htpforge.pipeline.model import ARTIFACTS, Plan, Task
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ class Session:
         self.lock = Lock(self.workspace.root, self.recipes, enforced=locked)
         self.lock.check_tasks(selected)
         self.artifacts.tidy()
+        for written in (LAST_RUN, LOCK):
+            sweep_partials(self.workspace.root / written)
         for folder in self.artifacts.leftovers(self.plan):
             self.artifacts.withdraw(folder)
         for name in [name for name in self.memory.tasks if name not in self.plan.tasks]:

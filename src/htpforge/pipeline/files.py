@@ -1,5 +1,6 @@
 """Telling whether a file has changed, and keeping small JSON files that are never half-written."""
 
+import contextlib
 import json
 import os
 import time
@@ -8,6 +9,7 @@ from typing import Any
 
 _TICK_NS = 20_000_000  # File times move in steps: a kernel tick, or on some file systems whole seconds.
 _COARSE_TICK_NS = 2_000_000_000
+_TAG_BYTES = 6
 
 
 def stamp(status: os.stat_result) -> str:
@@ -52,10 +54,19 @@ def read_json(path: str | Path) -> dict[str, Any]:
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    partial = path.with_name(f".{path.name}.{os.urandom(_TAG_BYTES).hex()}")
     try:
         partial.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
         partial.replace(path)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def sweep_partials(path: Path) -> None:
+    """Remove what a killed `write_json` of this path left. No other may be under way."""
+    prefix = f".{path.name}."
+    with contextlib.suppress(OSError):
+        for name in os.listdir(path.parent):
+            if name.startswith(prefix) and len(name) == len(prefix) + 2 * _TAG_BYTES:
+                os.unlink(path.with_name(name))
