@@ -294,6 +294,25 @@ CASES = {
     "yolo_box": lambda op, head, image_size: [
         op("yolo_box", r, X=head, ImgSize=image_size, anchors=[10, 13, 46, 60], class_num=3) for r in (0, 1)
     ],
+    "simulated_quantization": lambda op, x: [
+        [
+            op(
+                "fake_quantize_dequantize_moving_average_abs_max",
+                X=x,
+                InScale=limit,
+                is_test=True,
+                round_type=r,
+            )
+            for limit in [op.weight(1, low=2, high=2.5)]
+            for r in (0, 1)
+        ],
+        *(
+            op("fake_channel_wise_quantize_dequantize_abs_max", X=op.weight(6, 4), quant_axis=a)
+            for a in (0, 1)
+        ),
+        op("fake_quantize_dequantize_abs_max", X=op.weight(6, 4, 3, 3)),
+        op("moving_average_abs_max_scale", X=x, is_test=True),
+    ],
     "quantized": lambda op, x: [
         *(quantized(op, x, -1, 1), quantized(op, x, -1, 1, only_observer=True)),
         quantized(op, op.weight(6, 4, 3, 3), 0, 6),

@@ -79,9 +79,6 @@ def read_program(graph: Path) -> Program:
         program = read_pir(data) if is_json else read_legacy(data)
         if not program.outputs:
             raise Malformed("its program has no outputs")
-        "".join(
-            [*program.inputs, *program.parameters, *program.outputs, *(op.layer for op in program.ops)]
-        ).encode()
     except (Malformed, *_BAD_VALUES) as error:
         cause = error if isinstance(error, Malformed) else f"it is not laid out as one ({error!r:.200})"
         raise UserError(

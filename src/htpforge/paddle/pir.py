@@ -29,9 +29,11 @@ _VIEWS = {"batch_norm_", "reshape_", "squeeze_", "unsqueeze_", "flatten_", "shar
 
 def read_pir(data: bytes) -> Program:
     try:
-        document = json.loads(data)
+        document = json.loads(data.decode())
     except json.JSONDecodeError as error:
         raise Malformed(f"its JSON breaks at byte {error.pos} of {len(data)} ({error.msg})") from None
+    if b"\\u" in data:  # An escape may be half a surrogate pair, which no name or message can hold.
+        json.dumps(document, ensure_ascii=False).encode()
     if document.get("base_code", {}).get("magic") != "pir":
         raise Malformed("it is JSON, but not a Paddle program")
     reader = _Reader()

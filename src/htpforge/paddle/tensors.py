@@ -14,6 +14,7 @@ from htpforge.paddle.registry import NeedsShapes, Unsupported
 Size = int | Value  # A value here is int64[1].
 Ints = Value | Sequence[Size]  # Paddle gives a list of integers as one tensor, or as a list of tensors.
 END = 2**63 - 1
+MAX_TABLE = 1 << 22  # Elements of a constant that has one entry for each pixel.
 
 
 def dtype_of(written: str | int | None, default: Any = None) -> np.dtype:
@@ -36,9 +37,9 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % max(rank, 1)
 
 
-def bounded(count: int) -> int:
+def bounded(count: int, limit: int = MAX_ELEMENTS) -> int:
     """A count that a converter is about to loop over or allocate."""
-    if not 0 <= count <= MAX_ELEMENTS:
+    if not 0 <= count <= limit:
         raise Unsupported(f"a size of {count} is out of range")
     return count
 
@@ -81,7 +82,9 @@ def sizes(g: Builder, operand: Ints | None) -> list[Size]:
         elif piece.data is not None:
             found += ints(piece, "sizes")
         else:
-            length = bounded(math.prod(fixed(dim, "the number of its sizes") for dim in piece.shape))
+            length = math.prod(fixed(dim, "the number of its sizes") for dim in piece.shape)
+            if length > 256:
+                raise ValueError(f"it cannot take {length} sizes")
             flat = cast(g, piece if piece.rank == 1 else g.op("Reshape", piece, [length]), "int64")
             parts = [flat] if length == 1 else [g.op("Slice", flat, [i], [i + 1], [0]) for i in range(length)]
             found += [part if part.data is None else int(part.data[0]) for part in parts]
@@ -137,10 +140,16 @@ def expand(g: Builder, x: Value, target: Sequence[Size]) -> Value:
     """Broadcast to `target`, where a 1 keeps the size that is there."""
     own = [1] * (len(target) - x.rank) + list(x.shape)
     target = [1] * (x.rank - len(target)) + list(target)
-    shape = [as_dim(size) if dim == 1 else dim for dim, size in zip(own, target, strict=True)]
-    if tuple(shape) == x.shape and all(s == 1 or as_dim(s) == d for s, d in zip(target, shape, strict=True)):
+    pairs = list(zip(own, map(as_dim, target), strict=True))
+    if len(own) == x.rank and all(wanted in (1, dim) for dim, wanted in pairs):
         return x
-    return g.op("Expand", x, vector(g, target), shape=shape)
+    return g.op("Expand", x, vector(g, target), shape=[_broadcast(*pair) for pair in pairs])
+
+
+def _broadcast(dim: Dim, other: Dim | None) -> Dim | None:
+    if other in (1, dim) or (isinstance(dim, int) and dim != 1):
+        return dim
+    return other if dim == 1 or isinstance(other, int) else None  # A dynamic size may turn out to be 1.
 
 
 def unsqueeze(g: Builder, x: Value, axes: Sequence[int]) -> Value:

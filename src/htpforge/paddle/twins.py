@@ -52,7 +52,8 @@ _UNARY = """
     gelu log log10 log1p log2 log_softmax logical_not logit logsigmoid maxout p_norm pixel_shuffle
     pixel_unshuffle channel_shuffle reciprocal relu relu6 round rsqrt selu share_data sigmoid sign silu sin
     sinh softmax softplus softsign sqrt square stanh swish tan tanh tanh_shrink thresholded_relu increment
-    norm
+    norm moving_average_abs_max_scale fake_quantize_dequantize_abs_max
+    fake_channel_wise_quantize_dequantize_abs_max
 """
 _BINARY = """
     bitwise_and bitwise_or bitwise_xor bmm dot elementwise_pow equal greater_equal greater_than less_equal
@@ -118,6 +119,9 @@ TWINS: dict[str, Twin] = {
     "expand_as_v2": Twin("expand_as", "X Y|target_tensor"),
     "expand_v2": Twin("expand", "X Shape|expand_shapes_tensor*|@shape"),
     "eye": Twin("eye", "@num_rows @num_columns"),
+    "fake_quantize_dequantize_moving_average_abs_max": Twin(
+        "fake_quantize_dequantize_moving_average_abs_max", "X InScale"
+    ),
     "fill_any_like": Twin("full_like", "X @value"),
     "fill_constant": Twin(
         "full_with_tensor", "ValueTensor|@value ShapeTensor|ShapeTensorList*|@shape", adjust=_exact_value

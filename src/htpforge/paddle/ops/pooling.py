@@ -8,6 +8,7 @@ from htpforge.paddle.builder import Builder, Value
 from htpforge.paddle.ops.convolution import per_axis, window_pads
 from htpforge.paddle.registry import NeedsShapes, Unsupported, converts
 from htpforge.paddle.tensors import (
+    MAX_TABLE,
     Ints,
     bounded,
     channel_first,
@@ -103,7 +104,7 @@ def _windowed(
         counted = np.minimum(window, size + 2 * starts[i] - np.arange(count) * stride)
         if not exclusive:
             factors = window / counted if counted.min() < window else np.ones(1)
-            bounded(share.size * factors.size // 256)
+            bounded(share.size * factors.size, MAX_TABLE)
             share = np.multiply.outer(share, factors)
     _check_pads(starts + ends, kernel)
     result = node(pads=starts + ends)
@@ -124,7 +125,7 @@ def _adaptive(g: Builder, x: Value, kind: str, counts: list[int]) -> Value:
             x = reduce(g, "ReduceMax" if kind == "MaxPool" else "ReduceMean", x, [axis])
             continue
         size = bounded(fixed(x.shape[axis], _EXTENT))
-        bounded(size * count // 256)
+        bounded(size * count, MAX_TABLE)
         edges = np.arange(bounded(count) + 1) * size
         starts, ends = edges[:-1] // count, -(-edges[1:] // count)
         lengths, steps = set((ends - starts).tolist()), set(np.diff(starts).tolist()) or {1}

@@ -7,6 +7,7 @@ import numpy as np
 from htpforge.paddle.builder import Builder, Value
 from htpforge.paddle.registry import Unsupported, converts
 from htpforge.paddle.tensors import (
+    MAX_TABLE,
     Ints,
     Size,
     as_dim,
@@ -174,7 +175,7 @@ def affine_grid(g: Builder, theta: Value, shape: Ints, *, align_corners: bool = 
     extent = [bounded(fixed(size, "the size of its grid")) for size in sizes(g, shape)[2:]]
     if len(extent) != 2:
         raise Unsupported("only 2-D grids are supported")
-    bounded(extent[0] * extent[1] // 256)
+    bounded(extent[0] * extent[1], MAX_TABLE)
     ys, xs = (np.linspace(-1, 1, n) * (1 if align_corners else (n - 1) / n) for n in extent)
     points = np.stack(np.broadcast_arrays(xs, ys[:, None], 1), -1).reshape(-1, 3)
     grid = g.op("MatMul", g.constant(points, theta.dtype), transpose(g, theta, [0, 2, 1]))

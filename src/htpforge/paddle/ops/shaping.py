@@ -112,6 +112,8 @@ def meshgrid(g: Builder, vectors: list[Value]) -> list[Value]:
 
 @converts("concat")
 def concat(g: Builder, parts: list[Value], axis: Ints | None = None) -> Value:
+    if {part.dtype.name for part in parts} == {"int32", "int64"}:  # Sizes, from `shape` and from `shape64`.
+        parts = [cast(g, part, "int64") for part in parts]
     parts = [part if part.rank else tensors.unsqueeze(g, part, [0]) for part in parts]
     parts = [part for part in parts if 0 not in part.shape] or parts
     along = axis_of((ints(axis, "axis") or [0])[0], parts[0].rank)
