@@ -14,6 +14,7 @@ from htpforge.quant.ops import Role
 from htpforge.quant.ranges import Measured
 from htpforge.quant.scheme import FP16, Scheme
 
+LEAST_UNIT = {8: 2.0**-16, 16: 2.0**-22}  # by the bits of the weights, in steps of the output
 BIAS_LIMIT = 2**30  # half of int32, which leaves the accumulator room for the products
 
 
@@ -49,15 +50,23 @@ def assign(net: Net, scheme: Scheme, measured: Measured) -> Grids:
                     grids.reads[node.name, name] = _fresh_grid(net, scheme, measured, name, bits)
                 elif written.bits != bits:
                     grids.reads[node.name, name] = at_width(written, bits)
-        assign_constants(net, scheme, grids, node)
-        for name in filter(net.is_activation, node.output):
-            given = None
-            if not scheme.is_pinned(name):
-                given = (
-                    grids.read(node, node.input[0]) if _inherits(net, node) else ops.fixed_grid(node, bits)
-                )
-            grids.tensors[name] = given or _fresh_grid(net, scheme, measured, name, bits)
+        if _inherits(net, node):
+            assign_constants(net, scheme, grids, node)
+            _assign_outputs(net, scheme, measured, grids, node, grids.read(node, node.input[0]))
+        else:
+            _assign_outputs(net, scheme, measured, grids, node, ops.fixed_grid(node, bits))
+            assign_constants(net, scheme, grids, node)
     return grids
+
+
+def _assign_outputs(
+    net: Net, scheme: Scheme, measured: Measured, grids: Grids, node: NodeProto, implied: Grid | None
+) -> None:
+    for name in filter(net.is_activation, node.output):
+        if implied and not scheme.is_pinned(name):
+            grids.tensors[name] = implied
+        else:
+            grids.tensors[name] = _fresh_grid(net, scheme, measured, name, scheme.of(node).activations)
 
 
 def at_width(grid: Grid, bits: int) -> Grid:
@@ -152,8 +161,8 @@ def assign_constants(net: Net, scheme: Scheme, grids: Grids, node: NodeProto) ->
             continue
         if not np.isfinite(values).all():
             raise UserError(
-                f"constant '{name}' of {describe(node)} holds NaN or infinity, which no integer can stand for.",
-                f"Mend the model, or add `overrides: {{{node.name}: {{precision: fp16}}}}`.",
+                f"constant '{name}' of {describe(node)} holds NaN or infinity.",
+                "No integer can stand for that. Mend the model, or set that layer to fp16 in `overrides`.",
             )
         if role is Role.BIAS:
             grid = bias_grid(net, scheme, grids, node, name)
@@ -171,16 +180,25 @@ def assign_constants(net: Net, scheme: Scheme, grids: Grids, node: NodeProto) ->
             grid = asymmetric(values, precision.weights)
         else:
             axis = ops.weight_axis(net, node) if scheme.per_channel else None
-            grid = symmetric(values, precision.weights, axis, _least_weight_scale(net, grids, node, axis))
+            least = _least_weight_scale(net, grids, node, precision.weights, axis)
+            grid = symmetric(values, precision.weights, axis, least)
         grids.tensors[name] = grid
 
 
-def _least_weight_scale(net: Net, grids: Grids, node: NodeProto, axis: int | None) -> np.ndarray | float:
-    """The bias is added in units of input scale * weight scale, and has to fit 32 bits in those."""
-    bias, source = net.constants.get(operand(node, 2)), grids.read(node, node.input[0])
-    if node.op_type not in ops.LINEAR or bias is None or source is None:
+def _least_weight_scale(
+    net: Net, grids: Grids, node: NodeProto, bits: int, axis: int | None
+) -> np.ndarray | float:
+    """A layer adds up in units of input scale * weight scale, and those must not be too fine.
+
+    The bias has to fit 32 bits in them. And HTP gives wild results for a channel whose unit is a minute share
+    of the output's step, as that of a pruned channel would be.
+    """
+    source, result = grids.read(node, node.input[0]), grids.tensors.get(node.output[0])
+    if source is None or result is None:
         return 0.0
-    least = np.abs(bias, dtype=np.float64) / (source.scales[0] * BIAS_LIMIT)
+    floor = LEAST_UNIT[bits] * result.scales[0] / source.scales[0]
+    bias = net.constants.get(operand(node, 2), np.zeros(1))
+    least = np.maximum(np.abs(bias, dtype=np.float64) / (source.scales[0] * BIAS_LIMIT), floor)
     per_channel = axis is not None and bias.shape == (net.shape(node.input[1])[axis],)
     return least if per_channel else float(least.max())
 

@@ -132,18 +132,13 @@ class _Search:
         return probes
 
     def weight_probes(self, wide: Quantized) -> dict[str, Probe]:
+        net = wide.net.copy()
+        net.constants |= {name: net.constants[name] - part for name, part in wide.inherited.items()}
         probes: dict[str, Probe] = {}
-        for index, node in enumerate(wide.net.nodes):
-            if ops.has_weights(wide.net, node) or (
-                node.op_type in ops.NORMS and node.input[1] in wide.net.constants
-            ):
-                grids = Grids(
-                    {name: grid for name, grid in wide.grids.tensors.items() if name == node.input[1]}
-                )
-                probes[node.input[1]] = (
-                    index,
-                    Runner(simulated(wide.net.part([node], node.output[:1]), grids)),
-                )
+        for index, node in enumerate(net.nodes):
+            if ops.has_weights(net, node) and (grid := wide.grids.tensors.get(node.input[1])):
+                alone = simulated(net.part([node], node.output), Grids({node.input[1]: grid}))
+                probes[node.input[1]] = index, Runner(alone)
         return probes
 
 

@@ -80,7 +80,7 @@ def _check_source(net: Net, precision: str) -> None:
     if not is_quantized(net) and precision == "keep":
         raise OptionError(
             "precision",
-            "precision: keep takes a quantized model, but this one has no QuantizeLinear or DequantizeLinear.",
+            "precision: keep takes a quantized model, but this one has no quantized tensors.",
             "Use w8a16 or w8a8 with samples, or fp16 without.",
         )
     read_grids(net)  # refuses the encodings that HTP cannot take
@@ -91,8 +91,9 @@ def _check_float32(net: Net) -> None:
     for node in net.nodes:
         for name in node.input:
             if node.op_type != "Cast" and name in net.types and (kind := net.types[name][0]) in others:
+                found = TensorProto.DataType.Name(kind).lower()
                 raise UserError(
-                    f"{describe(node)} works on {TensorProto.DataType.Name(kind).lower()}, and only float32 can be quantized.",
+                    f"{describe(node)} works on {found}, and only float32 can be quantized.",
                     "Export the model in float32, or use precision: fp16.",
                 )
 
@@ -103,6 +104,7 @@ def _check_samples(net: Net, samples: Split) -> None:
         if name not in feed or feed[name].shape != net.shape(name):
             found = f"shape {list(feed[name].shape)}" if name in feed else "nothing"
             raise UserError(
-                f"{samples.sources[0]}: input '{name}' has shape {list(net.shape(name))}, but the sample has {found} for it.",
+                f"{samples.sources[0]}: input '{name}' has shape {list(net.shape(name))}, "
+                f"but the sample has {found} for it.",
                 "Give the samples stage the same model as this one, through `needs`.",
             )

@@ -9,13 +9,12 @@ from htpforge.quant.assign import Grids, assign
 from htpforge.quant.equalize import Prepared
 from htpforge.quant.grid import Grid, Range, snap
 from htpforge.quant.ops import possible_range
-from htpforge.quant.rounding import P
 from htpforge.quant.run import Walker
 from htpforge.samples.store import Split
 
 BINS = 1024
 VALUES = 2**15  # of each tensor, from each sample
-HEADROOM = P("HR", 2)
+HEADROOM = 2
 
 
 @dataclass(frozen=True)
@@ -23,16 +22,16 @@ class Histogram:
     span: Range
     counts: np.ndarray
 
-    def best_range(self, caution: float) -> Range:
-        """The range of least squared error, if an error from clipping counts `caution` times."""
+    def best_range(self) -> Range:
+        """The range of least squared error."""
         low, high = self.span
         centres = low + (np.arange(BINS) + 0.5) * (high - low) / BINS
-        shares = self.counts / self.counts.sum()
+        shares = self.counts / max(self.counts.sum(), 1)
         fractions = np.exp2(-np.arange(33) / 8)[:, None]
         below = np.square(np.maximum(low * fractions - centres, 0)) @ shares
         above = np.square(np.maximum(centres - high * fractions, 0)) @ shares
         rounding = np.square((high * fractions.T - low * fractions) / 255) / 12
-        errors = rounding + caution * (below[:, None] + above)
+        errors = rounding + below[:, None] + above
         first, second = np.unravel_index(errors.argmin(), errors.shape)
         return snap(low * fractions[first, 0], high * fractions[second, 0])
 
@@ -65,8 +64,8 @@ def _stride(size: int) -> int:
     return stride
 
 
-def clipped(prepared: Prepared, found: Mapping[str, Histogram], caution: float) -> Prepared:
-    ranges = prepared.measured.ranges | {name: found[name].best_range(caution) for name in found}
+def clipped(prepared: Prepared, found: Mapping[str, Histogram]) -> Prepared:
+    ranges = prepared.measured.ranges | {name: found[name].best_range() for name in found}
     return replace(prepared, measured=replace(prepared.measured, ranges=ranges))
 
 
@@ -98,7 +97,7 @@ def aligned(prepared: Prepared) -> Prepared:
 
 
 def with_headroom(prepared: Prepared) -> Prepared:
-    """Widen the ranges of 16-bit activations. They can spare a bit, and new inputs will pass the old extremes."""
+    """Widen the ranges of 16-bit activations: they can spare a bit, and new inputs pass old extremes."""
     net, ranges = prepared.net, dict(prepared.measured.ranges)
     for name, (low, high) in ranges.items():
         users = [net.writer[name], *net.readers[name]] if name in net.writer else []

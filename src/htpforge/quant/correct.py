@@ -1,5 +1,6 @@
 """Fitting each linear layer, in order, to the inputs that the quantized layers before it really give."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 
@@ -7,19 +8,19 @@ import numpy as np
 
 from htpforge.quant.assign import Grids, assign_constants
 from htpforge.quant.export import simulated
-from htpforge.quant.grid import WEIGHT_LIMITS, Grid
+from htpforge.quant.grid import WEIGHT_LIMITS, Grid, snap
 from htpforge.quant.linear import Linear
 from htpforge.quant.net import Net, edited, operand
-from htpforge.quant.rounding import Fit, Moments, P
+from htpforge.quant.rounding import Fit, Moments
 from htpforge.quant.run import Progress, no_progress
 from htpforge.quant.scheme import Scheme
 from htpforge.quant.stream import Stream
 from htpforge.samples.store import Split
 
-COLUMNS = int(P("COLS", 8192))  # for each layer, from all samples together
+COLUMNS = 4096  # for each layer, from all samples together
 MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time
 FEW_INPUTS = 64
-STRETCHES = 1 + np.arange(P("NS", 12)) / 128
+STRETCHES = 1 + np.arange(12) / 128
 
 
 def with_biases(net: Net) -> Net:
@@ -32,13 +33,39 @@ def with_biases(net: Net) -> Net:
     return out
 
 
+def with_means_kept(net: Net, scheme: Scheme, grids: Grids, means: Mapping[str, np.ndarray]) -> Net:
+    """Move each bias by the mean error of its rounded weights. This needs only the means of the inputs."""
+    out = net.copy()
+    for node in net.nodes:
+        layer, bias = Linear.of(net, node), operand(node, 2)
+        if layer and bias and scheme.per_channel and node.name in means and _is_free(scheme, layer):
+            weights, grid, source = (
+                net.constants[node.input[1]],
+                grids.tensors[node.input[1]],
+                means[node.name],
+            )
+            shift = (layer.matrices(weights - grid.round(weights)) @ layer.mean_column(source)).ravel()
+            # In coarse units, so that the last bits of the means, which vary by CPU, do not show.
+            unit = np.array(grid.scales) * max(snap(0, float(np.abs(source).max()))[1], 1e-20) / 16
+            out.constants[bias] = (net.constants[bias] + np.rint(shift / unit) * unit).astype(np.float32)
+    return out
+
+
 def correct(
     net: Net, scheme: Scheme, grids: Grids, samples: Split, *, refit: bool, progress: Progress = no_progress
-) -> tuple[Net, Grids]:
-    """New weights, biases and their grids. With `refit`, the weights also undo what upstream error they can."""
-    fitted, grids = net.copy(), grids.copy()
-    layers = [(end, layer) for end, node in enumerate(net.nodes) if (layer := Linear.of(net, node))]
-    layers = [(end, layer) for end, layer in layers if _is_free(net, scheme, layer)]
+) -> tuple[Net, Grids, dict[str, np.ndarray]]:
+    """New weights and biases, their grids, and the part of each bias that makes up for errors upstream.
+
+    With `refit`, the weights too undo what they can of those errors.
+    """
+    fitted, grids, inherited = net.copy(), grids.copy(), {}
+    layers = [
+        (end, layer)
+        for end, node in enumerate(net.nodes)
+        if (layer := Linear.of(net, node))
+        and _is_free(scheme, layer)
+        and net.constants[node.input[1]].size <= MAX_INPUTS * layer.channels
+    ]
     last_read = {name: index for index, node in enumerate(net.nodes) for name in node.input}
 
     def part(source: Net, start: int, end: int, *also: str) -> Net:
@@ -54,17 +81,17 @@ def correct(
             exact_at, rough_at = end + 1, end
             moments = _observe(net, grids, layer, exact, rough, len(samples))
             _fit(fitted, scheme, grids, layer, moments, refit)
+            if bias := operand(layer.node, 2):
+                inherited[bias] = (np.ravel(moments.e) / moments.count).astype(np.float32)
             needed = {name for name, index in last_read.items() if index >= end}
             exact.keep_only(needed)
             rough.keep_only(needed)
             progress("fitting weights", done, len(layers))
-    return fitted, grids
+    return fitted, grids, inherited
 
 
-def _is_free(net: Net, scheme: Scheme, layer: Linear) -> bool:
-    weights = layer.node.input[1]
-    is_small = net.constants[weights].size // layer.channels <= MAX_INPUTS
-    return is_small and scheme.of(layer.node).weights > 0 and weights not in scheme.grids
+def _is_free(scheme: Scheme, layer: Linear) -> bool:
+    return scheme.of(layer.node).weights > 0 and layer.node.input[1] not in scheme.grids
 
 
 def _observe(net: Net, grids: Grids, layer: Linear, exact: Stream, rough: Stream, count: int) -> Moments:
@@ -73,7 +100,7 @@ def _observe(net: Net, grids: Grids, layer: Linear, exact: Stream, rough: Stream
     bias = net.constants[node.input[2]].reshape(layer.groups, -1, 1) if operand(node, 2) else 0
     grid = grids.read(node, node.input[0])
     is_rounded = node.input[0] in net.writer and (node.name, node.input[0]) not in grids.reads
-    wanted = COLUMNS // 2 if layer.groups > 1 else max(COLUMNS, 8 * matrices.shape[2])
+    wanted = COLUMNS // 2 if layer.groups > 1 else max(COLUMNS, 6 * matrices.shape[2])
     random = np.random.RandomState(0)  # the one generator whose stream NumPy promises to keep
     batch: list[tuple[np.ndarray, np.ndarray]] = []
     pairs = zip(rough.read(node.input[0]), exact.read(node.output[0]), strict=True)
@@ -112,13 +139,14 @@ def _fit(net: Net, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments
 def _round(fit: Fit, ideal: np.ndarray, grid: Grid) -> tuple[np.ndarray, Grid]:
     """A row of few weights, as in a depthwise convolution, tries several scales: some suit it far better."""
     groups, rows, inputs = ideal.shape
-    stretches = STRETCHES if grid.axis is not None and inputs <= FEW_INPUTS else STRETCHES[:1]
-    scales = np.broadcast_to(grid.scales, groups * rows).reshape(groups, 1, rows) * stretches[:, None]
-    scales = scales.astype(np.float32).astype(np.float64)
     limit = WEIGHT_LIMITS[grid.bits]
-    low, high = (
-        (-limit, limit) if grid.dtype[0] == "i" else np.array([0, 2**grid.bits - 1]) - grid.zero_points[0]
-    )
+    scales = np.broadcast_to(grid.scales, groups * rows).reshape(groups, 1, rows)
+    if grid.axis is not None and grid.bits == 8:
+        scales = scales * (STRETCHES if inputs <= FEW_INPUTS else STRETCHES[:1])[:, None]
+    scales = scales.astype(np.float32).astype(np.float64)
+    low, high = -limit, limit
+    if grid.dtype.startswith("u"):
+        low, high = -grid.zero_points[0], 2**grid.bits - 1 - grid.zero_points[0]
     whole, loss = fit.round((ideal[:, None] / scales[..., None]).reshape(groups, -1, inputs), low, high)
     best = (loss.reshape(scales.shape) * scales**2).argmin(1)[:, None]
     scales = np.take_along_axis(scales, best, 1)[:, 0]

@@ -10,7 +10,8 @@ from onnx import NodeProto
 from htpforge.quant.assign import needed_range
 from htpforge.quant.equalized import read_factors
 from htpforge.quant.grid import Grid
-from htpforge.quant.net import Net, attribute, edited
+from htpforge.quant.judge import telling
+from htpforge.quant.net import Net, edited
 from htpforge.quant.qdq import QDQ, grid_of, is_quantized
 from htpforge.quant.ranges import Measured
 from htpforge.quant.run import Runner, Tensors, Walker, decibels, energy
@@ -47,7 +48,7 @@ class _Layer:
 
 
 def layer_errors(static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split) -> list[LayerError]:
-    """One entry for each layer with a float output, in order; none if `qdq` was not quantized from `static`."""
+    """An entry for each layer with a float output, in order; none unless `qdq` quantizes `static`."""
     exact, rough, factors = Net.of(static), Net.of(qdq), read_factors(qdq)
     if is_quantized(exact) or not is_quantized(rough):
         return []
@@ -78,22 +79,20 @@ def layer_errors(static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split) 
             # What the readers cannot tell apart is saturated on purpose, and is no error.
             ends = needed_range(exact, Measured(), name, layer.grid.bits if layer.grid else 16)
             wanted, *others = (np.clip(v, *ends) for v in (expected, cumulative, from_weights, from_rounding))
-            if (reader := exact.only_reader(name)) and reader.op_type == "Softmax":
-                wanted, *others = _near_peak(reader, [wanted, *others])
+            wanted, *others = telling(exact.only_reader(name), wanted, *others)
             sums[index] += [energy(wanted), *(energy(wanted - values) for values in others)]
     errors = []
     for index, (signal, *noises) in sums.items():
         node = layers[index].node
         errors.append(
-            LayerError(node.name, node.op_type, node.output[0], *(decibels(signal, n) for n in noises))
+            LayerError(
+                node.name,
+                node.op_type,
+                node.output[0],
+                *(decibels(signal, n if signal else 0) for n in noises),
+            )
         )
     return errors
-
-
-def _near_peak(softmax: NodeProto, logits: list[np.ndarray]) -> list[np.ndarray]:
-    """Only the logits within reach of their row's maximum count."""
-    counts = logits[0] > logits[0].max(attribute(softmax, "axis", -1), keepdims=True) - 8
-    return [values[counts] for values in logits]
 
 
 def _layer(exact: Net, rough: Net, node: NodeProto, twin: NodeProto) -> _Layer:

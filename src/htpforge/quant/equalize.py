@@ -12,15 +12,15 @@ from htpforge.quant.grid import snap, symmetric
 from htpforge.quant.linear import Linear
 from htpforge.quant.net import Net, operand
 from htpforge.quant.ranges import Measured
-from htpforge.quant.rounding import P
 from htpforge.quant.scheme import Scheme
 
-MAX_GAIN = P("MG", 16)
+NARROW_GAIN = 16  # how far a channel of an 8-bit tensor may rise, for that tensor's sake
+MAX_GAIN = 2**16
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A float net that is ready to be given grids. `factors` has its rescaled tensors, shaped to broadcast."""
+    """A float net, ready to be given grids. `factors` has its rescaled tensors', shaped to broadcast."""
 
     net: Net
     scheme: Scheme
@@ -28,18 +28,25 @@ class Prepared:
     factors: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
-def equalize(plain: Prepared, strength: float, opened: Collection[str] = ()) -> Prepared:
-    """The same function, with channels' peaks moved together: not at all at strength 0, fully at 1."""
+def equalize(plain: Prepared, opened: Collection[str] = ()) -> Prepared:
+    """The same function, with weak channels raised. `opened` names HardSwish nodes to take apart for that."""
     net = plain.net
     found = find_strands(net, plain.scheme, opened)
     ends = {name: _channel_ends(plain, name) for name in found}
-    gains = _gains(net, found, ends, strength)
+    gains = _gains(plain, found, ends)
     factors, ranges = {}, dict(plain.measured.ranges)
     for name, channels in found.items():
         factor, (low, high) = gains[channels.strands], ends[name]
+        if np.all(factor == 1):
+            continue
         factors[name] = factor.reshape(-1, *[1] * (len(net.shape(name)) - channels.axis - 1))
         ranges[name] = snap(float((low * factor).min()), float((high * factor).max()))
-    result = Prepared(net.copy(nodes=[]), plain.scheme, replace(plain.measured, ranges=ranges), factors)
+    result = Prepared(
+        net.copy(nodes=[]),
+        plain.scheme,
+        replace(plain.measured, ranges=ranges, channels={}, means={}),
+        factors,
+    )
     for node in net.nodes:
         if node.op_type == "HardSwish" and node.input[0] in factors:
             result = _add_opened(result, node)
@@ -58,29 +65,32 @@ def _channel_ends(plain: Prepared, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _gains(
-    net: Net,
-    found: Mapping[str, Channels],
-    ends: Mapping[str, tuple[np.ndarray, np.ndarray]],
-    strength: float,
+    plain: Prepared, found: Mapping[str, Channels], ends: Mapping[str, tuple[np.ndarray, np.ndarray]]
 ) -> np.ndarray:
-    """For each strand, how far it can rise before it is the strongest channel of one of its tensors."""
+    """Each strand rises as far as it is wanted, but never above the strongest channel of any of its tensors.
+
+    It is wanted by an 8-bit tensor, for a finer step; and by a layer that has large weights for it, which
+    would otherwise take the range from the rest.
+    """
+    net = plain.net
     count = 1 + max((int(channels.strands.max()) for channels in found.values()), default=0)
-    shares = np.full(count, 1 / MAX_GAIN)
-    total, weight = np.zeros(count), np.zeros(count) + 1e-9
+    shares, wanted = np.full(count, 1 / MAX_GAIN), np.ones(count)
     for name, (low, high) in ends.items():
-        reader = net.only_reader(name)
-        peaks = np.maximum(-low, high)
-        if peaks.any() and not (reader and reader.op_type == "Concat"):
-            np.maximum.at(shares, found[name].strands, peaks / peaks.max())
-            size = np.prod(net.shape(name))
-            np.add.at(
-                total, found[name].strands, size * np.log(np.maximum(peaks / peaks.max(), 1 / MAX_GAIN))
-            )
-            np.add.at(weight, found[name].strands, size)
-    if P("MEAN", 0):
-        shares = np.exp(total / weight)
+        strands, peaks = found[name].strands, np.maximum(-low, high).astype(np.float64)
+        if not peaks.any():
+            continue
+        if not ((reader := net.only_reader(name)) and reader.op_type == "Concat"):
+            np.maximum.at(shares, strands, peaks / peaks.max())
+        if plain.scheme.of(net.writer[name]).activations == 8:
+            np.maximum.at(wanted, strands, NARROW_GAIN)
+        for node in net.readers[name]:
+            if (layer := Linear.of(net, node)) and layer.groups == 1:
+                sizes = np.abs(layer.matrices(net.constants[node.input[1]])[0])
+                sizes = sizes.reshape(layer.channels, len(peaks), -1).max(2)
+                columns = np.sqrt(np.square(sizes / (sizes.max(1, keepdims=True) + 1e-30)).mean(0))
+                np.maximum.at(wanted, strands, columns / (np.average(columns, weights=peaks**2) + 1e-30))
     shares[FIXED] = 1
-    return np.exp2(np.floor(-8 * strength * np.log2(shares)) / 8).astype(np.float32)
+    return np.exp2(np.floor(8 * np.log2(np.minimum(1 / shares, wanted))) / 8).astype(np.float32)
 
 
 def _rescaled_constants(
@@ -98,7 +108,7 @@ def _rescaled_constants(
 
 
 def _add_opened(prepared: Prepared, node: NodeProto) -> Prepared:
-    """HardSwish as x * clip(x / 6 + 1/2, 0, 1), where a depthwise convolution takes the factors out of the gate.
+    """HardSwish as x * clip(x / 6 + 1/2, 0, 1), with the factors divided out of the gate by a convolution.
 
     That is one more QNN op, since the grid does the clipping.
     """

@@ -18,9 +18,7 @@ from htpforge.quant.net import Net, describe
 from htpforge.quant.ops import Role
 from htpforge.quant.scheme import FP16, Precision, Scheme
 
-EXPORT_AGAIN = (
-    "Export 8- or 16-bit encodings, per tensor or per channel, from the model that `simplify` wrote."
-)
+EXPORT_AGAIN = "Export 8- or 16-bit encodings, per tensor or per channel, from the model of `simplify`."
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
         if document.get("producer", {}).get("rescaled_tensors"):
             raise _Refused(
                 "these are the encodings of a model whose channels `recipe: accurate` rescaled.",
-                "Reuse the QDQ model beside it with `precision: keep`, or write encodings with `recipe: fast`.",
+                "Reuse the QDQ model beside it with `precision: keep`, or write them with `recipe: fast`.",
             )
         for name, raw in _sections(document):
             entries[str(name)] = _entry(name, raw)
@@ -139,7 +137,7 @@ def _check_names(net: Net, entries: dict[str, Entry]) -> None:
         listed = ", ".join(f"'{name}'" for name in unknown[:5]) + (
             f" and {len(unknown) - 5} more" * (len(unknown) > 5)
         )
-        advice = "Run AIMET on the model that `simplify` wrote, which folds some tensors away, or drop those entries."
+        advice = "`simplify` folds some tensors away: run AIMET on its model, or drop those entries."
         raise _Refused(
             f"the model has no tensor named {listed}.", f"{did_you_mean(unknown[0], known)} {advice}".strip()
         )
@@ -172,7 +170,7 @@ def _grid(net: Net, name: str, entry: Entry) -> Grid | None:
     axis = ops.weight_axis(net, net.readers[name][0]) if is_weight else None
     if axis is None or not is_centred:
         raise _Refused(
-            f"'{name}' has an encoding for each channel, which HTP takes only for a layer's symmetric weights.",
+            f"'{name}' is encoded per channel, which HTP takes only for a layer's symmetric weights.",
             "Export it per tensor.",
         )
     if entry.scales.size != net.shape(name)[axis]:
@@ -214,9 +212,9 @@ def _precision(
     if activations is None:
         activations = weights and max(weights, scheme.default.activations or 16)
     if weights > activations:
+        kind = f"{activations}-bit" if activations else "float"
         raise _Refused(
-            f"{describe(node)} has {weights}-bit weights with {f'{activations}-bit' if activations else 'float'} "
-            "activations, which HTP does not take.",
+            f"{describe(node)} has {weights}-bit weights with {kind} activations, which HTP does not take.",
             "Use w8a8, w8a16, w16a16, or floats for both.",
         )
     return Precision(weights, activations) if weights else FP16

@@ -101,6 +101,6 @@ def for_operand(values: np.ndarray, bits: int) -> Grid:
 def symmetric(values: np.ndarray, bits: int, axis: int | None, least_scale: np.ndarray | float = 0) -> Grid:
     """A signed grid for weights, with a scale for each index along `axis`."""
     others = tuple(index for index in range(values.ndim) if index != axis)
-    peaks = np.maximum(np.abs(values).max(axis=others).astype(np.float64), MIN_SPAN / 2**8)
+    peaks = np.maximum(np.abs(values).max(axis=others).astype(np.float64), 1e-12)
     least = np.max(least_scale) if axis is None else least_scale
     return Grid.of(f"int{bits}", np.maximum(peaks / WEIGHT_LIMITS[bits], least), 0, axis)

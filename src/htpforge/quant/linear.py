@@ -94,6 +94,15 @@ class Linear:
             columns *= inside
         return columns.reshape(self.groups, -1, len(positions))
 
+    def mean_column(self, channel_means: np.ndarray) -> np.ndarray:
+        """About the mean of `columns`: a tap sees its channel's mean, unless it lies in the padding."""
+        if self.is_convolution:
+            positions = np.arange(self.positions)
+            if self.positions > 4096:
+                positions = np.random.RandomState(0).randint(self.positions, size=4096)
+            channel_means = channel_means[:, None] * self._taps(positions)[1].mean(1)
+        return channel_means.reshape(self.groups, -1, 1)
+
     def _taps(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each tap and position: where in the input it lies, and whether that is inside it."""
         kernel = self.weight_shape[2:]

@@ -17,7 +17,7 @@ def is_quantized(net: Net) -> bool:
 def grid_of(net: Net, node: NodeProto) -> Grid:
     """The grid of a QuantizeLinear or DequantizeLinear."""
     integers = node.output[0] if node.op_type == "QuantizeLinear" else node.input[0]
-    fix = "Quantize it with fixed 8- or 16-bit encodings, per tensor or per channel, or start from the float model."
+    fix = "Quantize with fixed 8- or 16-bit encodings, per tensor or channel, or start from the float model."
     if any(name and name not in net.constants for name in node.input[1:]):
         raise UserError(f"{describe(node)} computes its scale while it runs, which HTP cannot do.", fix)
     if attribute(node, "block_size", 0):

@@ -8,6 +8,7 @@ import numpy as np
 
 from htpforge.errors import UserError
 from htpforge.quant.grid import Range, snap
+from htpforge.quant.linear import Linear
 from htpforge.quant.net import Net, attribute, describe
 from htpforge.quant.run import Progress, Walker, no_progress
 from htpforge.samples.store import Split
@@ -18,19 +19,27 @@ class Measured:
     """ranges:  of each activation.
     channels:   the least and greatest value of each channel, for the tensors that were asked for.
     row_peaks:  for the input of a Softmax, the least of its rows' maxima.
+    means:      by node name, the mean of each input channel of a linear layer.
     """
 
     ranges: dict[str, Range] = field(default_factory=dict)
     channels: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     row_peaks: dict[str, float] = field(default_factory=dict)
+    means: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def measure(
     net: Net, samples: Split, channel_axes: Mapping[str, int] | None = None, progress: Progress = no_progress
 ) -> Measured:
     found, walk = Measured(), Walker(net)
+    layers = {node.name: layer for node in net.nodes if (layer := Linear.of(net, node))}
     for number, feed in enumerate(samples):
         for name, values in walk(feed):
+            for node in net.readers[name]:
+                if (layer := layers.get(node.name)) and name == node.input[0]:
+                    others = tuple(axis for axis in range(values.ndim) if axis != layer.channel_axis)
+                    share = values.mean(others).astype(np.float64) / len(samples)
+                    found.means[node.name] = found.means.get(node.name, 0) + share
             if net.is_activation(name):
                 low, high = _record(found, net, name, values, (channel_axes or {}).get(name))
                 if not math.isfinite(high - low):

@@ -1,23 +1,25 @@
 """The recipes: from a float net and a scheme to the constants and grids of a quantized one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from htpforge.quant.assign import Grids, assign
 from htpforge.quant.channels import find_strands
 from htpforge.quant.clipping import aligned, clipped, histograms, with_headroom
-from htpforge.quant.correct import correct, with_biases
+from htpforge.quant.correct import correct, with_biases, with_means_kept
 from htpforge.quant.equalize import Prepared, equalize
 from htpforge.quant.export import simulated
+from htpforge.quant.judge import Judge, worst_share
 from htpforge.quant.net import Net
 from htpforge.quant.ranges import measure
-from htpforge.quant.rounding import P
-from htpforge.quant.run import Progress, Runner, worst_sqnr
+from htpforge.quant.run import Progress, Runner, decibels, worst_sqnr
 from htpforge.quant.scheme import Scheme
 from htpforge.quant.sensitivity import noise_of
 from htpforge.samples.store import Split, evenly_spaced
 
-FITTING_SAMPLES = int(P("FS", 40))
+FITTING_SAMPLES = 40
 CHECKING_SAMPLES = 16
 OPENED_SHARE = 0.06  # of the model's ops: how many HardSwish may become two
 
@@ -27,10 +29,18 @@ class Quantized:
     prepared: Prepared  # the float net that it stands for
     net: Net
     grids: Grids
+    inherited: Mapping[str, np.ndarray] = field(default_factory=dict)  # see `correct`
 
     @classmethod
     def plain(cls, prepared: Prepared) -> "Quantized":
         return cls(prepared, prepared.net, assign(prepared.net, prepared.scheme, prepared.measured))
+
+    @classmethod
+    def fast(cls, prepared: Prepared) -> "Quantized":
+        plain = cls.plain(prepared)
+        return replace(
+            plain, net=with_means_kept(plain.net, prepared.scheme, plain.grids, prepared.measured.means)
+        )
 
     def activations_only(self) -> "Quantized":
         tensors = {name: grid for name, grid in self.grids.tensors.items() if name not in self.net.constants}
@@ -51,38 +61,38 @@ class Calibrator:
             strands = find_strands(net, scheme, [node.name for node in net.nodes])
             axes = {name: channels.axis for name, channels in strands.items()}
         self.measured = measure(net, samples, axes, progress)
-        self._float = Runner(net)
 
     def sqnr(self, candidate: Quantized, samples: Split) -> float:
         """Of the worst output, by simulation."""
-        run = Runner(simulated(candidate.net, candidate.grids))
-        return worst_sqnr((self._float(feed), run(feed)) for feed in samples)
+        exact, run = Runner(self.net), Runner(simulated(candidate.net, candidate.grids))
+        return worst_sqnr((exact(feed), run(feed)) for feed in samples)
 
     def quantize(self, scheme: Scheme, *, may_add_ops: bool = True) -> Quantized:
-        plain = Quantized.plain(Prepared(self.net, scheme, self.measured))
+        plain = Prepared(self.net, scheme, self.measured)
         if self.recipe == "fast":
-            return plain
+            return Quantized.fast(plain)
         is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
-        prepared = replace(plain.prepared, net=with_biases(self.net))
-        prepared = self._for_8_bits(prepared, may_add_ops) if is_narrow else with_headroom(prepared)
+        prepared = replace(plain, net=with_biases(self.net))
+        prepared = self._for_8_bits(prepared, may_add_ops) if is_narrow else with_headroom(equalize(prepared))
         start = Quantized.plain(prepared)
         fitted = correct(
             start.net, prepared.scheme, start.grids, self.fitting, refit=is_narrow, progress=self.progress
         )
-        candidates = {"min-max": plain, "fitted weights": Quantized(prepared, *fitted)}
+        # The ranges were measured on the checking samples too, so those cannot show what headroom is worth.
+        candidates = {"min-max": Quantized.fast(with_headroom(plain)), "fitted": Quantized(prepared, *fitted)}
         return self._best(candidates, self.spare.spread(CHECKING_SAMPLES))
 
     def _for_8_bits(self, plain: Prepared, may_add_ops: bool) -> Prepared:
         """Equalise the channels and fit the ranges, as far as that helps."""
         samples = self.samples.spread(min(CHECKING_SAMPLES, max(len(self.samples) // 2, 4)))
-        equalized = equalize(plain, P("ST", 1), self._worth_opening(plain) if may_add_ops else ())
+        equalized = equalize(plain, self._worth_opening(plain) if may_add_ops else ())
         counted = histograms(
             equalized, Quantized.plain(equalized).grids, self.samples.spread(FITTING_SAMPLES)
         )
         choices = {
             "min-max ranges": plain,
             "equalised": equalized,
-            "equalised, least-squares ranges": clipped(equalized, counted, P("CAU", 1)),
+            "equalised, least-squares ranges": clipped(equalized, counted),
         }
         candidates = {
             name: Quantized.plain(with_headroom(choice)).activations_only()
@@ -104,10 +114,18 @@ class Calibrator:
             return []
         noise = noise_of(net, probes, self.fitting.spread(min(4, len(self.fitting) // 6 + 1)), self.progress)
         ranked = sorted(noise, key=lambda name: -noise[name])[: round(OPENED_SHARE * len(net.nodes))]
-        return [name for name in ranked if noise[name] > P("OT", 1e-3) * sum(noise.values())]
+        return [name for name in ranked if noise[name] > 1e-3 * sum(noise.values())]
 
     def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:
-        scores = {name: self.sqnr(candidate, samples) for name, candidate in candidates.items()}
+        judge = Judge(self.net)
+        exact = Runner(judge.view(self.net))
+        runs = [Runner(simulated(judge.view(each.net), each.grids)) for each in candidates.values()]
+        sums: np.ndarray | float = 0.0
+        for number, feed in enumerate(samples, 1):
+            expected = exact(feed)
+            sums += np.array([judge.energies(expected, run(feed)) for run in runs])
+            self.progress("comparing candidates", number, len(samples))
+        scores = {name: decibels(1, worst_share(np.asarray(sums)[i])) for i, name in enumerate(candidates)}
         best = max(scores, key=lambda name: scores[name])
         listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
         print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")

@@ -8,16 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 BLOCK = 32
-import os
 
-
-def P(n, d):
-    return float(os.environ.get(n, d))
+REFIT_CAUTION = 15  # a refit learns from the noise of few samples, so it is damped this much more
 
 
 @dataclass
 class Moments:
-    """Sums over columns x of a layer's quantized inputs, and the errors e that its float weights make on them."""
+    """Sums over columns x of a layer's quantized inputs, and the errors e of its float weights on them."""
 
     count: int = 0
     x: np.ndarray | float = 0.0
@@ -47,32 +44,31 @@ class Fit:
             self._cross -= self._mean_error * self._mean_input.swapaxes(1, 2)
         # The fewer columns there are for each weight, the less their correlations are to be trusted.
         diagonal = np.einsum("gii->gi", gram)
-        doubt = P("D0", 0.003) + P("D1", 1) * power.shape[1] / moments.count
-        self._ridge = (
-            doubt * (diagonal + P("D2", 0.1) * diagonal.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
-        )
+        doubt = 0.003 + 0.5 * power.shape[1] / moments.count
+        self._ridge = doubt * (diagonal + 0.03 * diagonal.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
         diagonal += self._ridge
         self._gram = gram
+        # With the inputs from the strongest down, gram = U U^T for an upper triangular U.
+        self._order = np.argsort(-diagonal.mean(0), kind="stable")
+        backwards = self._order[::-1]
+        self._upper = np.linalg.cholesky(gram[:, backwards][:, :, backwards])[:, ::-1, ::-1]
 
     def correction(self) -> np.ndarray:
         """The change of the weights that best undoes the errors made upstream."""
         gram = self._gram.copy()
-        np.einsum("gii->gi", gram)[...] += P("D3", 3) * self._ridge
+        np.einsum("gii->gi", gram)[...] += REFIT_CAUTION * self._ridge
         return np.linalg.solve(gram, self._cross.swapaxes(1, 2)).swapaxes(1, 2)
 
     def bias_correction(self, change: np.ndarray) -> np.ndarray:
         """The change of the bias that leaves no mean error, once the weights have changed by `change`."""
         return (self._mean_error - change @ self._mean_input).ravel()
 
-    def round(self, steps: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def round(self, steps: np.ndarray, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
         """Whole numbers for weights given in steps, and the squared error that each row then makes.
 
         Inputs are taken from the strongest down, and the weights still to come absorb each one's error.
         """
-        order = np.argsort(-np.einsum("gii->gi", self._gram).mean(0), kind="stable")
-        gram = self._gram[:, order][:, :, order]
-        # gram = U U^T, with U upper triangular
-        upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
+        order, upper = self._order, self._upper
         pivots = np.einsum("gii->gi", upper)
         feedback = np.ascontiguousarray((upper / pivots[:, None, :]).swapaxes(1, 2))
         wanted = np.ascontiguousarray(steps[:, :, order].swapaxes(1, 2))

@@ -25,20 +25,22 @@ class Runner:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.graph_optimization_level = (
-            onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            if not __import__("os").environ.get("OPT") or any("Quant" in n.op_type for n in net.nodes)
-            else onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        )
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self.inputs, self.outputs = net.inputs, net.outputs
         model = net.to_onnx().SerializeToString()
-        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        try:
+            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's exceptions have no common base
+            raise UserError(
+                f"ONNX Runtime cannot run the model, so it cannot be calibrated: {error}",
+                "Cut the model before that op, with `outputs` in `simplify`.",
+            ) from None
 
     def __call__(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
         feed = {name: tensors[name] for name in self.inputs}
         try:
             return dict(zip(self.outputs, self._session.run(self.outputs, feed), strict=True))
-        except Exception as error:  # ONNX Runtime's exceptions have no common base
+        except Exception as error:
             raise UserError(
                 f"the model does not run on a calibration sample: {error}",
                 "Check that the samples are valid inputs of this model.",
