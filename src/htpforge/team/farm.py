@@ -95,6 +95,8 @@ class Farm:
             self._manned = time.monotonic()
         elif time.monotonic() - self._manned > self._patience:
             self._give_up(f"has had no worker for {self._patience:g} s")
+        else:
+            self._warn(f"The scheduler {public(self._address)} has no worker. Waiting for one.")
         return workers
 
     def seat_for(self, recipe: Recipe) -> contextlib.AbstractContextManager[Seat]:

@@ -1,6 +1,8 @@
 """Whole files to and from an fsspec URL, each within a time limit."""
 
+import base64
 import contextlib
+import hashlib
 import os
 import threading
 import time
@@ -71,6 +73,7 @@ class Remote:
         root, mark, query = root.partition("?") if root.startswith("http") else (root, "", "")
         self._root, self._query = root.rstrip("/"), mark + query
         protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
+        self._is_s3 = "s3" in protocols
         self._has_folders = _OBJECT_STORES.isdisjoint(protocols)
 
     def _path(self, name: str) -> str:
@@ -132,12 +135,17 @@ class Remote:
         self._limited(lambda: put(str(source), self._path(name)), lambda: size)
 
     def _put_object(self, source: str, path: str) -> None:
+        checked = {}
+        if self._is_s3:  # Without it, some servers keep an upload that was cut short.
+            with open(source, "rb") as file:
+                md5 = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+            checked["ContentMD5"] = base64.b64encode(md5.digest()).decode()
         try:
-            self._fs.put_file(source, path)
+            self._fs.put_file(source, path, **checked)
         except FileNotFoundError:  # The bucket. Another build may be making it too.
             with contextlib.suppress(OSError):
                 self._fs.mkdir(self._root.partition("/")[0])
-            self._fs.put_file(source, path)
+            self._fs.put_file(source, path, **checked)
 
     def _put_in_folder(self, source: str, path: str) -> None:
         partial = f"{path}.{os.urandom(6).hex()}.partial"

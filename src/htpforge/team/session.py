@@ -124,11 +124,20 @@ class TeamSession(Session):
                 del self.survey.shared[name]
                 self.display.elsewhere.pop(name, None)
 
+    def _stock(self, task: Task) -> None:
+        """Uploads come from the store, which may have been pruned of what artifacts/ still has."""
+        for name, ref in self.recipes.outputs[task.name].items():
+            if not self.store.has(ref):
+                with contextlib.suppress(OSError):
+                    self.store.add(self.workspace.root / task.folder / task.outputs[name])
+
     def _run(self, recipe: Recipe, reason: str) -> Outputs:
         task = recipe.task
         self._bring_inputs(task)
         if not self.cache.settings.scheduler or recipe.frozen:
             return super()._run(recipe, reason)
+        for name in read_by(task, self.plan):
+            self._stock(self.plan.tasks[name])
         asked = time.monotonic()
         with self._connecting:
             if self._farm is None:
@@ -140,7 +149,7 @@ class TeamSession(Session):
                 raise _StoppedError
             self._seats[task.name], self._waited[task.name] = seat, time.monotonic() - asked
             try:
-                return super()._run(recipe, reason)
+                return super()._run(recipe, f"{reason} (on {seat.worker.name})" if seat.worker else reason)
             except Exception:
                 self._stopping = not self._keep_going  # Before the next task gets the seat.
                 raise
@@ -165,6 +174,7 @@ class TeamSession(Session):
         """Results from before the cache was set up, or from while it was down, go up too."""
         if not ran and self.survey.record(recipe) is not None:
             return
+        self._stock(recipe.task)
         distrusted = recipe.key in self._redone or recipe.key in self.survey.damaged
         if self.cache.write_record(recipe.key, outputs, recipe.task.stage, distrusted=distrusted):
             self.survey.note_shared(recipe, outputs)

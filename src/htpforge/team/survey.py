@@ -109,7 +109,8 @@ class Survey:
 
     def needed(self) -> list[str]:
         """Those of `shared` that were asked for, or that a task which may have to run reads."""
-        wanted, open_ = set(self._wanted), set()
+        wanted = set(self._wanted)
+        open_: set[str] = set()  # Tasks that may have to run.
         for task in self.selected:
             answered = (
                 task.name in self.recipes.outputs and self.recipes.made[task.name].key not in self.damaged

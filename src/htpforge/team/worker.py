@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ PROTOCOL = 1
 TOPIC = "htpforge-progress"
 
 _POLL = 0.25
+_GRACE = 2
 _LONGEST_LOG = 1 << 24
 _KEPT_BYTES = 4 << 30  # A thread's store is emptied when it passes this.
 
@@ -41,6 +43,7 @@ class _Bench:
         self.store = Store(folder / "store")
         self.hasher = Hasher(folder / "hashes.json")
         self.root.mkdir(parents=True, exist_ok=True)
+        os.environ.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask sets it for itself. Stages would inherit it.
         self.executor = LocalExecutor(self.root, self.store)
 
     def stop(self) -> None:
@@ -88,6 +91,8 @@ class _Bench:
         try:
             outputs = self.executor.run(job, self.log, progress)
         except StageError as error:
+            if "was killed" in error.message:  # If the worker is going down too, that must be seen first.
+                gone.wait(_GRACE)
             return {"failed": error.args, "log": self._read_log()}
         except OSError as error:
             return {"os_error": [error.errno, error.strerror, error.filename], "log": self._read_log()}
