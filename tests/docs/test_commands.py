@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import re
-import shlex
 import shutil
 import subprocess
 
@@ -66,11 +65,13 @@ def test_a_block_of_commands_runs_or_says_why_not(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_even_a_command_that_cannot_run_here_has_real_flags(page):
     for block in blocks(PAGES[page]):
-        for name, rest in re.findall(r"^htpforge (\w+)([^|;&\n]*)", block.commands.replace("\\\n", ""), re.M):
+        for name, rest in re.findall(
+            r"^htpforge (\w+)([^|;&#\n]*)", block.commands.replace("\\\n", ""), re.M
+        ):
             assert name in COMMANDS, f"{page}:{block.line}"
             parser = argparse.ArgumentParser()
             importlib.import_module(f"htpforge.cli.{name}").configure(parser)
-            flags = {word.split("=")[0] for word in shlex.split(rest, comments=True) if word.startswith("--")}
+            flags = set(re.findall(r" (--[\w-]+)", rest))
             known = parser._option_string_actions.keys()
             assert parser._subparsers or flags <= known, f"{page}:{block.line}"
 

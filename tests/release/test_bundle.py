@@ -4,6 +4,7 @@ import subprocess
 
 import jsonschema
 import numpy as np
+import pytest
 
 from htpforge.runtime import cpu_session
 from htpforge.schemas import load
@@ -86,6 +87,7 @@ def test_a_binary_that_no_stage_verified_is_refused(repo):
     assert "other is not verified" in doit(repo, fails=True)
 
 
+@pytest.mark.slow
 def test_extras_may_be_folders_or_another_stages_outputs_but_may_not_collide(repo):
     for name in ("labels/deep/a.txt", "labels/.DS_Store", "other/WÖRTER.txt"):
         (repo / name).parent.mkdir(parents=True, exist_ok=True)

@@ -83,6 +83,7 @@ def test_a_cut_download_is_told_for_what_it_is(bundle, tmp_path, kept):
     assert "cut short" in refusal(tmp_path / "cut.tar.gz")
 
 
+@pytest.mark.slow
 def test_diff_says_how_interface_size_accuracy_and_options_changed(repo, bundle, capsys):
     assert (
         htpforge(capsys, "diff", bundle, bundle.with_name("manifest.json"), "--exit-code")

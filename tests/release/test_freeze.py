@@ -16,6 +16,7 @@ def frozen(repo, capsys):
     return repo
 
 
+@pytest.mark.slow
 def test_a_clone_builds_the_same_binary_from_the_frozen_files_without_calibrating(frozen, built, capsys):
     shutil.rmtree(frozen / "artifacts")
     shutil.rmtree(frozen / ".htpforge")
@@ -53,6 +54,7 @@ def test_a_frozen_calibration_is_never_used_stale_or_damaged(frozen, file, old, 
     assert said in doit(frozen, "calibrate:8", fails=True)
 
 
+@pytest.mark.slow
 def test_a_removed_sample_makes_it_stale_and_deleting_it_calibrates_again(frozen):
     min((frozen / "images").iterdir()).unlink()
     assert "samples:8: source images: " in doit(frozen, "calibrate:8", fails=True)

@@ -105,7 +105,7 @@ def test_it_takes_an_archive_and_works_inside_the_models_own_folder(here, capsys
         ("PreProcess: {transform_ops: [{DetResizeForTest: {resize_long: 960}}]}", [1, 3, 960, 960]),
         ("Preprocess: [{type: Resize, target_size: [320, 640]}]", [1, 3, 320, 640]),
         (
-            "Hpi: {backend_configs: {paddle_infer: {trt_dynamic_shapes: {x: [[], [4, 3, 64, 32]]}}}}",
+            "Hpi: {backend_configs: {paddle_infer: {trt_dynamic_shapes: {img: [[], [4, 3, 64, 32]]}}}}",
             [1, 3, 64, 32],
         ),
     ],

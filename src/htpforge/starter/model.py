@@ -89,7 +89,7 @@ def choose_shapes(model: Model, given: Mapping[str, Shape], sampled: Mapping[str
             candidates += [sampled[name], [1, *sampled[name]]]
         if declared is not None:
             batched = [1 if axis == 0 and size < 0 else size for axis, size in enumerate(declared)]
-            candidates += [batched, *_configured(config, name, batched)]
+            candidates += [batched, *_configured(config, name, batched, len(model.inputs) == 1)]
         fitting = [shape for shape in candidates if shape is not None and _fits(declared, shape)]
         if fitting:
             chosen[name] = fitting[0]
@@ -125,7 +125,7 @@ def dig(value: Any, *keys: str | int) -> Any:
     return value
 
 
-def _configured(config: Any, name: str, declared: Shape) -> Iterator[Shape]:
+def _configured(config: Any, name: str, declared: Shape, is_alone: bool) -> Iterator[Shape]:
     """The size that the preprocessing ends at, else TensorRT's optimal shape, else a detector's long side."""
     steps: dict[str, Any] = {}
     for listed in (dig(config, "PreProcess", "transform_ops"), dig(config, "Preprocess")):
@@ -143,7 +143,10 @@ def _configured(config: Any, name: str, declared: Shape) -> Iterator[Shape]:
     for step in ("RecResizeImg", "ClsResizeImg", "DetResizeForTest"):
         yield from image(dig(steps, step, "image_shape"))
     yield from image(dig(steps, "Resize", "target_size"))
-    optimal = dig(config, "Hpi", "backend_configs", "paddle_infer", "trt_dynamic_shapes", name, 1)
+    ranges = dig(config, "Hpi", "backend_configs", "paddle_infer", "trt_dynamic_shapes")
+    if isinstance(ranges, dict) and len(ranges) == 1 and is_alone:  # PaddleX sometimes calls it otherwise.
+        name = next(iter(ranges))
+    optimal = dig(ranges, name, 1)
     if isinstance(optimal, list):
         yield declared[:1] + optimal[1:]
     for key in ("resize_long", "limit_side_len"):
