@@ -1,6 +1,8 @@
 """Paddle exports each case and runs it; ONNX Runtime must give the same from our conversion."""
 
 import json
+import random
+import shutil
 
 import numpy as np
 import onnx
@@ -15,6 +17,7 @@ from htpforge.runtime import cpu_session
 from support.paddle import run_with_paddle
 from support.paddle_all_cases import ALL_CASES
 from support.paddle_cases import NEED_SHAPES
+from support.paddle_damage import damage_values
 from support.paddle_inputs import feed_for
 from support.paddle_models import run
 
@@ -90,6 +93,22 @@ def test_every_converter_and_every_legacy_op_has_a_case(exported):
     assert untried == {"pad2d"}
     legacy = {op.written_as for name, found in ops.items() if name.startswith("legacy/") for op in found}
     assert set(TWINS) - legacy == DROPPED
+
+
+def test_a_wrong_value_in_any_op_gives_an_error_or_a_valid_model(exported, tmp_path):
+    outcomes = []
+    for name in CASES:
+        graph = locate(shutil.copytree(exported(name), tmp_path / name)).graph
+        data = graph.read_bytes()
+        for seed in range(6):
+            graph.write_bytes(damage_values(graph, data, random.Random(seed)))
+            try:
+                onnx.checker.check_model(convert(graph))
+                outcomes.append("valid")
+            except UserError as error:
+                assert str(graph.parent) in error.message
+                outcomes.append("error")
+    assert set(outcomes) == {"valid", "error"}
 
 
 def test_a_detector_is_refused_whole_and_builds_when_cut_as_the_error_says(exported):

@@ -1,6 +1,6 @@
 """Every op case, as `kind/name`. The kind says how Paddle writes it."""
 
-from support import paddle_cases, paddle_legacy_cases
+from support import paddle_cases, paddle_layer_cases, paddle_legacy_cases
 
 # Paddle's own translation from legacy to PIR fails on these, or changes their meaning.
 _UNTRANSLATABLE = {
@@ -14,8 +14,8 @@ _UNTRANSLATABLE = {
 }
 _KINDS = {
     "pir": paddle_cases.CASES,
-    "layers": paddle_cases.LAYERS,
-    "refused": paddle_cases.REFUSED,
+    "layers": paddle_layer_cases.LAYERS,
+    "refused": paddle_layer_cases.REFUSED,
     "legacy": paddle_legacy_cases.CASES,
     "translated": {
         name: case for name, case in paddle_legacy_cases.CASES.items() if name not in _UNTRANSLATABLE
