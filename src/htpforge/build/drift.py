@@ -22,6 +22,8 @@ def why_outputs_vary(entry: Entry) -> str:
         return "Calibration differs between kinds of CPU. `htpforge freeze` keeps one in the repo."
     if entry.get("uses") == "verify":
         return "The figures' last digits differ between kinds of CPU. Name the compile stage to stop there."
+    if entry.get("uses") == "release":
+        return "The pipeline's name or a stage's needs may have changed. `htpforge diff` compares bundles."
     return "The stage may read something that it does not declare, such as the time or its folder."
 
 

@@ -188,9 +188,8 @@ class Session:
         if self._is_forced(recipe):  # What was recorded is in doubt until this run has succeeded.
             self.store.drop_record(recipe.key)
             self.memory.update(task.name, {"redo": "its forced run did not finish"})
-        outputs = {n: self.store.add(Path(file)) for n, file in recipe.frozen.items()} or self._execute(
-            recipe
-        )
+        frozen = {name: self.store.add(Path(file)) for name, file in recipe.frozen.items()}
+        outputs = frozen or self._execute(recipe)
         self._check_inputs(recipe)
         self.store.write_record(recipe.key, outputs, task.stage)
         self._built.add(recipe.key)

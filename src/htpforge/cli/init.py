@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import tempfile
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -155,5 +156,5 @@ def _name_of(model: Model, given: str) -> str:
     path = Path(os.path.abspath(given.partition("#")[0].partition("?")[0]))
     stem = re.sub(r"\.(onnx|json|pd\w+|tar(\.\w+)?|tgz|zip)$", "", path.name)
     fallback = path.parent.name if stem in ("model", "inference") and path.is_file() else stem
-    name = str(dig(model.config, "Global", "model_name") or fallback)
+    name = unicodedata.normalize("NFC", str(dig(model.config, "Global", "model_name") or fallback))
     return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "model"
