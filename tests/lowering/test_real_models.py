@@ -92,9 +92,9 @@ def test_pipers_text_encoder_reaches_20_db():
     feeds = list(map(encoded, PHRASES))
     graph = lower(quantized(model, feeds[:-2], "w8a16"), name="encoder")
     found = sqnr_db(run_float(model, feeds[-2:]), emulate(graph, feeds[-2:]))
-    print(found, len(graph.nodes))
+    print(found, len(graph.nodes))  # TMP
     assert min(found.values()) >= 20
-    assert op_types(graph).count("Transpose") <= 30  # Qualcomm's converter has 180 in a model of this kind.
+    assert op_types(graph).count("Transpose") <= 24  # Four a layer; Qualcomm's converter leaves 30.
 
 
 def test_the_minilm_example_reaches_20_db(tmp_path):

@@ -21,6 +21,10 @@ def channel_last(x):
     return op("MaxPool", x, kernel_shape=[1] * (len(x.shape) - 2))
 
 
+def guarded(x):
+    return op("Where", op("IsNaN", x), 0.0, x)
+
+
 ELEMENTWISE = {
     **{name: op(name, image(), image()) for name in ("Add", "Sub", "Mul", "Max", "Min")},
     "div": op("Div", image(), positive(*IMAGE)),
@@ -81,6 +85,7 @@ LOGIC = {
     "integer where": op("Where", flags(3, 8), ints(3, 8), np.int64(-1)),
     "integer sum": op("ReduceSum", ints(3, 8), [1]),
     "integer maximum": op("ReduceMax", ints(3, 8), [1]),
+    "any": op("ReduceMax", flags(9, 2), [1]),
     "integer cumsum": op("CumSum", ints(1, 8), np.int64(1)),
     **{
         f"{kind} {name}": case
@@ -131,6 +136,8 @@ ACTIVATIONS = {
             "Elu",
             "Softplus",
             "Mish",
+            "Selu",
+            "Softsign",
             "LeakyRelu",
         )
     },
@@ -140,6 +147,8 @@ ACTIVATIONS = {
     "narrow hard sigmoid": op("HardSigmoid", real(*IMAGE, low=-0.5, high=0.5), alpha=0.3, beta=0.4),
     "wide sigmoid": op("Sigmoid", real(*IMAGE, low=-20.0, high=12.0)),
     "wide gelu": op("Gelu", real(*IMAGE, low=-30.0, high=50.0)),
+    "thresholded relu": op("ThresholdedRelu", distinct(3, 8), alpha=0.35),
+    "softmax guarded against NaN": guarded(op("Softmax", real(3, 8))),
     "tanh gelu": op("Gelu", image(), approximate="tanh"),
     "elu with alpha": op("Elu", image(), alpha=0.5),
     "clip": op("Clip", image(), -0.5, 1.0),
@@ -226,6 +235,9 @@ SHAPES = {
     "gather known rows": op("GatherND", real(3, 5, 4), [[2, 1], [0, -1], [1, 1]]),
     "scatter": op("ScatterND", real(3, 5, 4), [[2, 1], [0, -1]], real(2, 4, high=5.0)),
     "scatter by an input": op("ScatterND", real(6, 4), ints(1, 1, low=-6, high=5), real(1, 4)),
+    "scatter elements": op("ScatterElements", real(2, 5), [[1, -1], [0, 3]], real(2, 2, high=5.0), axis=1),
+    "one hot": op("OneHot", ints(2, 3, low=-4, high=5), np.int64(4), scales(-1, 2), axis=1),
+    "gather of the innermost axis": op("Gather", real(1, 8, 7, 3), ints(3, high=2), axis=3),
     "triangle": op("Trilu", real(2, 5, 6), np.int64(1)),
     "triangle of flags": op("Trilu", flags(5, 6), upper=0),
     "gather by negative indices": op("Gather", real(5, 8), ints(9, low=-5, high=4)),
@@ -468,6 +480,7 @@ RECURRENT = {
     "lstm both ways": recurrent(
         "LSTM", 4, 2, None, real(2, 2, 5), real(2, 2, 5), direction="bidirectional", outputs=3
     ),
+    "rnn": recurrent("RNN", 1, 1, outputs=2),
     "gru backwards": recurrent("GRU", 3, 1, direction="reverse", outputs=2),
     "gru as in PyTorch": recurrent("GRU", 3, 1, None, weights(1, 2, 5), linear_before_reset=1),
 }
@@ -501,6 +514,8 @@ TRAPS = {
     "depthwise 1x1": op(
         "Conv", real(1, 40, 4, 8, low=-1.0, high=1.0), weights(40, 1, 1, 1), weights(40), group=40
     ),
+    "strided depthwise 1x1": op("Conv", real(1, 33, 4, 4), weights(33, 1, 1, 1), group=33, strides=[3, 2]),
+    "bias between reshapes": op("Add", op("MatMul", real(1, 1, 7, 3), weights(3, 3)), weights(3)),
     "average padded on the left": op(
         "AveragePool", image(), kernel_shape=[2, 2], pads=[1, 1, 0, 0], count_include_pad=1
     ),

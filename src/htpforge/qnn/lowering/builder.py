@@ -11,7 +11,7 @@ from htpforge.qnn.lowering.formats import FP16, Format, Unsupported, plain_forma
 from htpforge.qnn.lowering.layouts import Layout, axis_order, stored_shape
 from htpforge.qnn.lowering.model import Model, Step
 from htpforge.qnn.lowering.values import Activation, Constant, Value, format_of
-from htpforge.qnn.lowering.views import Shape, View, inverse, transposes
+from htpforge.qnn.lowering.views import Run, Shape, View, inverse, transposes
 
 MAX = 10
 """ElementWiseBinary's operation."""
@@ -27,6 +27,7 @@ class Builder:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.draft = Draft([*model.inputs, *model.outputs])
+        self._ordered: dict[tuple[int, tuple[Run, ...]], Tensor] = {}
         self._derived: dict[tuple[Any, ...], Tensor] = {}
 
     @property
@@ -139,12 +140,19 @@ class Builder:
         type = "Dequantize" if format == FP16 else "Quantize" if x.format == FP16 else "Convert"
         return Activation(self._derive(type, x.tensor, x.tensor.shape, format), x.view)
 
+    def settled(self, x: Activation) -> Activation:
+        """The value as a plain reshape of a tensor, if an earlier op has had it transposed so."""
+        tensor = self._ordered.get((id(x.tensor), x.view.runs))
+        return x if tensor is None else Activation(tensor, View.dense(x.shape))
+
     def _in_order(self, x: Activation) -> Tensor:
         """A tensor of any shape whose elements lie in the value's order."""
+        x = self.settled(x)
         tensor = x.tensor
         for shape, perm in transposes(tensor.shape, x.view):
             moved = tuple(shape[axis] for axis in perm)
             tensor = self._derive("Transpose", self._reshape(tensor, shape), moved, perm=perm)
+        self._ordered[id(x.tensor), x.view.runs] = tensor
         return tensor
 
     def _reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
@@ -154,6 +162,9 @@ class Builder:
         self, type: str, source: Tensor, shape: Shape, format: Format | None = None, **params: Shape
     ) -> Tensor:
         """Another form of a tensor, made once however many ops want it."""
+        if source.data is not None and format is None:
+            data = source.data.transpose(params["perm"]) if params else source.data.reshape(shape)
+            return self.draft.constant(source.name, data, source.dtype, source.encoding)
         key = (id(source), type, shape, format, *params.values())
         if key not in self._derived:
             name = f"{source.name}_{type.lower()}"

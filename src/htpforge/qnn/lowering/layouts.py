@@ -53,7 +53,8 @@ def arrange(values: Sequence[Value], apart: Collection[int] = (), *, last: Seque
     activations = [value for value in values if isinstance(value, Activation)]
     if not activations:
         return _fresh(range(len(values[0].shape)), kinds, last)
-    leaders = sorted(activations, key=lambda value: (-prod(value.shape), value.view.is_dense))
+    # Among equals, follow the one that looks as if a convolution wrote it: another is likely to come.
+    leaders = sorted(activations, key=lambda x: (-prod(x.shape), x.view.is_dense, -len(x.tensor.shape)))
     choices = [
         _held(value, kinds, last) or _fresh(value.view.memory_order(), kinds, last) for value in leaders
     ]

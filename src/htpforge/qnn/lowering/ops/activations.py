@@ -5,14 +5,14 @@ from math import prod
 import numpy as np
 
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import Format
+from htpforge.qnn.lowering.formats import BOOL, Format
 from htpforge.qnn.lowering.layouts import arrange
-from htpforge.qnn.lowering.ops.elementwise import binary, number, pointwise
+from htpforge.qnn.lowering.ops.elementwise import binary, number, pointwise, select, unary
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Value, known, with_rank
 
-ELU, GELU, HARD_SIGMOID, HARD_SWISH, RELU, CLIP, SIGMOID, SOFTPLUS, TANH = range(9)
-STRAIGHT_FROM = 10.0
+ELU, GELU, HARD_SIGMOID, HARD_SWISH, RELU, CLIP, SIGMOID = range(7)
+TANH = 8
 
 
 def neuron(g: Builder, operation: int, x: Value, format: Format, **params: float) -> Activation:
@@ -61,7 +61,8 @@ def sigmoid(g: Builder, x: Value) -> Value:
 @lowers("Tanh", to="ElementWiseNeuron")
 def tanh(g: Builder, x: Value) -> Value:
     """At 16 bits HTP fixes the output's scale at 1/32768."""
-    return neuron(g, TANH, x, _signed_unit_interval(g.result_format(x)))
+    format = g.result_format(x)
+    return neuron(g, TANH, x, Format.fixed(16, 2**-15, -(2**15)) if format.is_fixed_16 else format)
 
 
 def _coarse(g: Builder, x: Value, format: Format, finest: float) -> Activation:
@@ -72,10 +73,6 @@ def _coarse(g: Builder, x: Value, format: Format, finest: float) -> Activation:
 
 def _unit_interval(format: Format) -> Format:
     return Format.fixed(16, 2**-16, 0) if format.is_fixed_16 else format
-
-
-def _signed_unit_interval(format: Format) -> Format:
-    return Format.fixed(16, 2**-15, -(2**15)) if format.is_fixed_16 else format
 
 
 @lowers("HardSigmoid", to="ElementWiseNeuron")
@@ -101,29 +98,49 @@ def elu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     return neuron(g, ELU, _coarse(g, x, format, 2**-16), format.no_finer_than(2**-16), alpha=alpha)
 
 
-@lowers("Softplus", to="ElementWiseNeuron ElementWiseBinary")
-def softplus(g: Builder, x: Value) -> Value:
+@lowers("Selu", to="ElementWiseNeuron ElementWiseBinary")
+def selu(g: Builder, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
     format = g.result_format(x)
-    x = g.activation(x, format)
-    if _is_inside(x, -np.inf, STRAIGHT_FROM):
-        return neuron(g, SOFTPLUS, x, format)
-    return binary(g, "Max", x, _low_softplus(g, x, format), format)
+    inner = format.spanning(*sorted(end / gamma for end in format.bounds)).no_finer_than(2**-16)
+    return binary(
+        g, "Mul", neuron(g, ELU, _coarse(g, x, format, 2**-16), inner, alpha=alpha), number(gamma), format
+    )
 
 
-def _low_softplus(g: Builder, x: Value, format: Format) -> Activation:
-    """Up to where it becomes x itself. Further on, HTP's exponential overflows."""
-    if format.is_quantized:
-        near = g.convert(g.activation(x, format), format.spanning(-STRAIGHT_FROM, STRAIGHT_FROM))
-    else:
-        near = neuron(g, CLIP, x, format, min_value=-STRAIGHT_FROM, max_value=STRAIGHT_FROM)
-    return neuron(g, SOFTPLUS, near, format.spanning(0, STRAIGHT_FROM))
+@lowers("Softsign", to="ElementWiseUnary ElementWiseBinary")
+def softsign(g: Builder, x: Value) -> Value:
+    format = g.result_format(x).with_bits(16)
+    sizes = format.spanning(0, 1 + max(map(abs, g.activation(x, format).format.bounds)))
+    return binary(g, "Div", x, binary(g, "Add", unary(g, "Abs", x, sizes), number(1.0), sizes), format)
+
+
+@lowers("ThresholdedRelu", to="ElementWiseBinary ElementWiseSelect")
+def thresholded_relu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    return select(g, binary(g, "Greater", x, number(alpha), BOOL), x, number(0.0), g.result_format(x))
+
+
+@lowers("Softplus", to="ElementWiseNeuron ElementWiseUnary ElementWiseBinary")
+def softplus(g: Builder, x: Value) -> Value:
+    """As relu(x) - log(sigmoid(abs(x))), in 16 bits: HTP's own is rough, and overflows on large inputs."""
+    format = g.result_format(x).with_bits(16)
+    low, high = g.activation(x, format).format.bounds
+    sizes = format.spanning(0, max(-low, high))
+    near_one = neuron(g, SIGMOID, unary(g, "Abs", x, sizes), _unit_interval(format))
+    bend = unary(g, "Log", near_one, format.spanning(-8, 0))
+    return binary(g, "Sub", neuron(g, RELU, x, sizes), bend, format)
 
 
 @lowers("Mish", to="ElementWiseNeuron ElementWiseBinary")
 def mish(g: Builder, x: Value) -> Value:
-    format = g.result_format(x)
-    soft = _low_softplus(g, x, format)
-    return binary(g, "Mul", x, neuron(g, TANH, soft, _signed_unit_interval(format.spanning(0, 1))), format)
+    """In 16 bits and from a sigmoid, since HTP's softplus is too rough for it.
+
+    tanh(softplus(x)) is r / (2 - r), where r = s * (2 - s) and s = sigmoid(x).
+    """
+    format = g.result_format(x).with_bits(16)
+    unit, double = _unit_interval(format), format.spanning(0, 2)
+    s = neuron(g, SIGMOID, x, unit)
+    r = binary(g, "Mul", s, binary(g, "Sub", number(2.0), s, double), unit)
+    return binary(g, "Mul", x, binary(g, "Div", r, binary(g, "Sub", number(2.0), r, double), unit), format)
 
 
 @lowers("LeakyRelu", to="Prelu")
@@ -144,6 +161,7 @@ def prelu(g: Builder, x: Value, slope: Value) -> Value:
 @lowers("Softmax", "LogSoftmax", to="*")
 def softmax(g: Builder, x: Value, *, axis: int = -1) -> Value:
     format = g.result_format(x)
+    format = format.with_bits(16) if g.step.op == "LogSoftmax" else format  # At 8 bits it can wrap round.
     x = _coarse(g, x, format, 2**-16 if format.is_fixed_16 else 2**-12)
     layout = arrange([x], last=[axis % len(x.shape)])
     return g.op(g.step.op, [x], layout, format, axis=len(layout) - 1)

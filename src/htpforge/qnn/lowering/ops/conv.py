@@ -32,8 +32,9 @@ def conv(
     count = len(window.kernel)
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
     is_depthwise = count == 2 and group == x.shape[1] == w.shape[0]
-    if is_depthwise and window.kernel == [1, 1] and weighted_format(g, x, w).is_fixed_16:
-        # HTP's own kernel for this overflows at 16 bits, so the one tap gets a ring of zeros.
+    is_one_tap = is_depthwise and window.kernel == [1, 1]
+    if is_one_tap and (max(window.strides) > 1 or weighted_format(g, x, w).is_fixed_16):
+        # HTP's own kernel for this is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
         kernel = _embedded(kernel, [3, 3], np.s_[1:2, 1:2])
         window = Window(
             [3, 3], window.strides, [1, 1], [(before + 1, after + 1) for before, after in window.pads]

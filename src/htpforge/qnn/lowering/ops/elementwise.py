@@ -127,10 +127,12 @@ def arithmetic(g: Builder, a: Value, b: Value) -> Value:
 
 @lowers("Pow", to="ElementWiseBinary")
 def power(g: Builder, x: Value, exponent: Value) -> Value:
-    """A square is a multiplication."""
-    if isinstance(exponent, Constant) and x.is_real:
-        if np.allclose(exponent.values, 2) and x.shape == g.shape:
-            return binary(g, "Mul", x, x, g.result_format(x))
+    """Of reals. A square is a multiplication."""
+    if isinstance(exponent, Constant) and np.allclose(exponent.values, 2) and x.shape == g.shape:
+        return binary(g, "Mul", x, x, g.result_format(x))
+    if not x.is_real or not (exponent.is_real or isinstance(exponent, Constant)):
+        raise Unsupported("HTP has no powers of integers")
+    if isinstance(exponent, Constant):
         exponent = Constant(exponent.name, exponent.values.astype(np.float32))
     return binary(g, "Pow", x, exponent, g.result_format(x, exponent))
 
@@ -163,7 +165,19 @@ def predicate(g: Builder, a: Value, b: Value) -> Value:
 
 @lowers("Where", to="ElementWiseSelect")
 def where(g: Builder, condition: Value, a: Value, b: Value) -> Value:
+    if isinstance(condition, Constant) and condition.data.all() == condition.data.any():
+        chosen = a if condition.data.all() else b
+        if chosen.shape == g.shape:
+            return chosen
     return select(g, condition, a, b, g.result_format(a, b))
+
+
+@lowers("IsNaN", to="ElementWiseBinary")
+def is_nan(g: Builder, x: Value) -> Value:
+    """A quantized tensor holds none, so there the answer is a constant."""
+    if g.activation(x).format.is_quantized:
+        return Constant(g.step.name, np.zeros(g.shape, bool))
+    return binary(g, "NotEqual", x, x, BOOL)
 
 
 @lowers(

@@ -30,7 +30,7 @@ def _look_up(g: Builder, x: Activation, indices: Value, axis: int) -> Activation
     if x.format == BOOL:
         return on_integers(g, x, lambda whole: _look_up(g, whole, indices, axis))
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if len(before + indices.shape + after) > MAX_RANK or not indices.shape:
+    if len(before + indices.shape + after) > MAX_RANK or not indices.shape or (before and not after):
         before, after, indices = (prod(before),), (prod(after),), indices.reshaped([prod(indices.shape)])
     inputs = [g.dense(x.reshaped([*before, x.shape[axis], *after])), g.dense(indices)]
     shape = (*before, *indices.shape, *after)
@@ -71,11 +71,37 @@ def scatter_nd(g: Builder, x: Value, indices: Value, updates: Value, *, reductio
     format, depth = g.result_format(x, updates), indices.shape[-1]
     count = prod(indices.shape[:-1])
     places = _wrapped(g, indices.reshaped([count, depth]), x.shape[:depth])
-    data, rows = x, updates.reshaped([count, *x.shape[depth:]])
-    if x.is_real:
-        data, rows = g.convert(data, format), g.convert(rows, format)
+    rows = updates.reshaped([count, *x.shape[depth:]])
+    data, rows = (g.convert(part, format) if part.is_real else part for part in (x, rows))
     inputs = [g.dense(data), g.dense(places), g.dense(rows)]
     return g.op("ScatterNd", inputs, in_order(range(len(x.shape))), format)
+
+
+@lowers("ScatterElements", to="ScatterElements")
+def scatter_elements(
+    g: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    """Without a reduction."""
+    if reduction != "none":
+        raise Unsupported(f"HTP cannot scatter with reduction '{reduction}'")
+    format = g.result_format(x, updates)
+    data, rows = (g.convert(part, format) if part.is_real else part for part in (x, updates))
+    inputs = [data, _wrapped(g, indices, [x.shape[axis]]), rows]
+    return g.op("ScatterElements", inputs, in_order(range(len(x.shape))), format, axis=axis % len(x.shape))
+
+
+@lowers("OneHot", to="ElementWiseBinary ElementWiseSelect")
+def one_hot(g: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    if indices.is_real:
+        raise Unsupported("its indices must be integers")
+    axis %= len(g.shape)
+    classes = np.arange(g.shape[axis]).reshape(-1, *[1] * (len(g.shape) - axis - 1))
+    spread = indices.reshaped([*g.shape[:axis], 1, *g.shape[axis + 1 :]])
+    matches = (
+        binary(g, "Equal", spread, Constant("classes", c), BOOL) for c in (classes, classes - len(classes))
+    )
+    off, on = (Constant("value", np.asarray(value)) for value in known(values, "values"))
+    return select(g, binary(g, "Or", next(matches), next(matches), BOOL), on, off, g.wanted)
 
 
 @lowers("Trilu", to="ElementWiseSelect")

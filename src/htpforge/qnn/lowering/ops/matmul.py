@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import Format, Unsupported
+from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
 from htpforge.qnn.lowering.layouts import MAX_RANK, arrange, in_order, moves
 from htpforge.qnn.lowering.ops.elementwise import binary, number
 from htpforge.qnn.lowering.ops.shapes import repeated
@@ -71,13 +71,16 @@ def _scaled(g: Builder, x: Value, factor: float) -> Value:
 
 def dense_layer(g: Builder, x: Value, w: Value, b: Value | None, format: Format) -> Activation:
     """x @ w + b over the last axis. The rows stay in whatever order they are stored."""
-    features = len(x.shape) - 1
+    x, features = g.settled(g.activation(x, format)), len(x.shape) - 1
     layout = (tuple(axis for group in arrange([x], last=[features])[:-1] for axis in group), (features,))
-    x = g.activation(x, format)
     has_rows = (
         2 <= len(x.tensor.shape) <= MAX_RANK and x.tensor.shape[-1] == w.shape[0] and not moves(x, layout)
     )
     data = x.tensor if has_rows else g.place(x, layout)  # The op itself flattens the leading axes.
+    if b is not None and format == FP16 and w.shape[0] == w.shape[1] and not has_rows:
+        # Between two reshapes that undo each other, HTP would add the bias along the wrong axis.
+        rows = g.read(data, layout, x.shape)
+        return binary(g, "Add", dense_layer(g, rows, w, None, format), b, format)
     weights = weight(g, g.transpose(w, [1, 0]), 0, format)
     inputs = [data, weights, bias(g, b, data, weights, w.shape[1])]
     return g.op("FullyConnected", inputs, layout, format, (*x.shape[:-1], w.shape[1]))

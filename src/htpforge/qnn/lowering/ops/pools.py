@@ -35,7 +35,7 @@ def max_pool(
     return g.op("PoolMax2d", [x], channel_last(len(x.shape)), x.format, g.shape, **params)
 
 
-@lowers("AveragePool", to="PoolAvg2d DepthWiseConv2d ElementWiseBinary")
+@lowers("AveragePool", to="PoolAvg2d DepthWiseConv2d ReduceMean")
 def average_pool(
     g: Builder,
     x: Value,
@@ -48,12 +48,15 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    """1-D and 2-D, without dilation. HTP's pool gets padded edges wrong,
-    so with padding it is a convolution."""
+    """1-D and 2-D, without dilation. HTP's pool gets edges wrong, so with padding,
+    and in fp16, it is a convolution."""
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     amounts, layout, format = _pads(g, x, window), channel_last(len(x.shape)), g.result_format(x)
     params = {"stride": window.strides, "pad_amount": amounts}
-    if not any(map(any, amounts)):
+    is_padded = any(map(any, amounts))
+    if not is_padded and window.kernel == spatial(x.shape):
+        return global_average_pool(g, x)
+    if not is_padded and format.is_quantized:
         return g.op(
             "PoolAvg2d",
             [x],

@@ -92,6 +92,30 @@ def gru(
     return _unroll(g, step, x, w, r, b, lengths, [hidden], direction, layout)
 
 
+@lowers("RNN", to=UNROLLED)
+def rnn(
+    g: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    hidden: Value | None = None,
+    *,
+    activations: Sequence[str] = (),
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> list[Value]:
+    """Unrolled, in fp16. Any direction, with tanh and full sequences."""
+    _check_activations(activations, ["tanh"])
+
+    def step(given: Value, state: State, r: np.ndarray, b: np.ndarray) -> State:
+        return [neuron(g, TANH, binary(g, "Add", given, _affine(g, state[0], r, b), FP16), FP16)]
+
+    return _unroll(g, step, x, w, r, b, lengths, [hidden], direction, layout)
+
+
 def _unroll(
     g: Builder,
     cell: Cell,

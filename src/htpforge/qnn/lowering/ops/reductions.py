@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import INT32, Format, Unsupported
+from htpforge.qnn.lowering.formats import BOOL, INT32, Format, Unsupported
 from htpforge.qnn.lowering.layouts import arrange, position, stored_shape
-from htpforge.qnn.lowering.ops.elementwise import binary, unary
+from htpforge.qnn.lowering.ops.elementwise import binary, on_integers, unary
 from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Value, known
@@ -47,6 +47,8 @@ def reduced(g: Builder, type: str, x: Value, axes: Iterable[int], format: Format
     axes = [axis for axis in axes if x.shape[axis] > 1]
     if not axes:
         return x
+    if format == BOOL:
+        return on_integers(g, g.activation(x), lambda whole: reduced(g, type, whole, axes, INT32))
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     layout = arrange([x], axes)
     return g.op(
@@ -73,6 +75,7 @@ def arg_extreme(
 def top_k(
     g: Builder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
+    """Equal values may come in another order than ONNX's."""
     x = g.activation(x)
     layout = arrange([x], last=[axis % len(x.shape)])
     stored = stored_shape(g.shape, layout)

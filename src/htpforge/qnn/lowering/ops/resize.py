@@ -145,7 +145,7 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Value:
-    """2-D, linear or nearest."""
+    """2-D, linear or nearest. A point halfway between two pixels may take either as the nearest."""
     if len(x.shape) != 4 or mode not in GRID_MODES:
         raise Unsupported("HTP samples 2-D images only, in linear or nearest mode")
     format = g.result_format(x, grid)

@@ -7,7 +7,7 @@ import numpy as np
 
 from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import BOOL, Format
+from htpforge.qnn.lowering.formats import BOOL, Format, Unsupported
 from htpforge.qnn.lowering.layouts import arrange, channel_last, position, stored_shape
 from htpforge.qnn.lowering.ops.elementwise import on_integers
 from htpforge.qnn.lowering.registry import lowers
@@ -79,7 +79,6 @@ def slice_(
     for axis, start, end, step in zip(which, first, stop, strides, strict=True):
         size = x.shape[axis]
         cuts[axis % len(x.shape)] = range(size)[max(start, -size) : end : step]
-    assert g.shape  # Refuses an empty result.
     return cut(g, x, cuts)
 
 
@@ -88,6 +87,8 @@ def cut(g: Builder, x: Value, cuts: dict[int, range]) -> Value:
     cuts = {axis: kept for axis, kept in cuts.items() if kept != range(x.shape[axis])}
     if not cuts:
         return x
+    if not all(cuts.values()):
+        raise Unsupported("it leaves nothing of its input, and HTP has no empty tensors")
     x = g.activation(x)
     if x.format == BOOL:
         return on_integers(g, x, lambda whole: cut(g, whole, cuts))
