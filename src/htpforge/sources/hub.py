@@ -1,5 +1,6 @@
 """Finding the files behind an hf:// URL."""
 
+import os
 from pathlib import PurePosixPath
 from types import ModuleType
 from typing import Any
@@ -62,6 +63,7 @@ def _describe(url: str, revision: str) -> Any:
 
 
 def _client() -> ModuleType:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Or the client makes requests of its own.
     try:
         import huggingface_hub
     except ImportError:
