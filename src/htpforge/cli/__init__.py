@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 
 from htpforge import UserError, __version__
@@ -27,6 +28,8 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell is no reason to fail.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="htpforge", description="Tools around a build. To build, run doit.")
     parser.add_argument("--version", action="version", version=f"htpforge {__version__}")
