@@ -28,7 +28,7 @@ from htpforge.qnn.socs import find_soc
 from htpforge.samples.store import read_samples
 
 BIN = Path(sys.executable).parent
-SOCS = ["SM8650", "SM8550", "SM8750", "SM8850", "SM8450", "SM8635", "SC8380XP", "SA8295", "QCS9100", "SM7750"]
+SOCS = ["SM8650", "SM8550", "SM8750", "SM8850", "SM8845", "SM8635", "SC8380XP", "SA8255", "QCS9100", "SM7750"]
 WIDTHS = [320, 160, 480, 640]
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -54,20 +54,21 @@ def stages(data, recipe, last):
 
 
 class Bench:
-    def __init__(self, scratch, data):
+    def __init__(self, scratch, data, clock):
         self.scratch = scratch
         self.data = data
+        self.clock = clock
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("HTPFORGE_")}
 
     def folder(self):
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def timed(self, command, folder, **env):
-        started = time.perf_counter()
+        started = self.clock()
         done = subprocess.run(command, cwd=folder, env=self.env | env, capture_output=True, text=True)
         if done.returncode or "warning: " in done.stderr:
             sys.exit(f"{command} went wrong:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
-        return time.perf_counter() - started
+        return self.clock() - started
 
     def build(self, socs, widths, recipe, last, **env):
         """A fresh checkout's folder, its build's seconds, and the stage of each task that ran."""
@@ -179,17 +180,20 @@ def main():
     parser.add_argument("--socs", type=int, default=len(SOCS), choices=range(1, len(SOCS) + 1), metavar="N")
     parser.add_argument("--widths", type=int, default=len(WIDTHS), choices=range(1, 5), metavar="N")
     parser.add_argument("--peer-cells", type=int, default=12, metavar="N")
+    parser.add_argument("--cpu", action="store_true", help="count CPU seconds, for a busy machine; no farm")
     args = parser.parse_args()
+    clock = (lambda: sum(os.times()[2:4])) if args.cpu else time.perf_counter
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}")
     if not os.environ.get("HTPFORGE_TEST_DATA"):
         sys.exit("Set HTPFORGE_TEST_DATA to the folder of real models (see docs/development.md).")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch), Path(os.environ["HTPFORGE_TEST_DATA"]).resolve())
+        bench = Bench(Path(scratch), Path(os.environ["HTPFORGE_TEST_DATA"]).resolve(), clock)
         row("Case", "Measured", "Beside", "Ratio", "Target")
         print("|---" * 5 + "|")
         for part in args.parts or PARTS:
-            PARTS[part](bench, args)
+            if not (args.cpu and part == "farm"):
+                PARTS[part](bench, args)
 
 
 if __name__ == "__main__":

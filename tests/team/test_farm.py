@@ -103,6 +103,12 @@ def test_a_failure_comes_back_as_from_a_local_stage_and_stops_the_waiting_tasks(
     assert set(repo.build("--continue", code=1).values()) == {"failed"}
 
 
+def test_a_timeout_holds_on_a_worker(on_farm):
+    assert "slow: the command timed out after 0.2 s." in on_farm("slow: {run: sleep 99, timeout: 0.2}").doit(
+        code=1
+    )
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_stage_does_not_outlive_its_build(on_farm, tmp_path, number):
     repo = on_farm(f"slow: {{run: 'cd {tmp_path}; echo $$ > pid; mv pid started; sleep 1000'}}")

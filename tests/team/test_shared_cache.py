@@ -161,6 +161,7 @@ def test_a_forced_run_replaces_the_shared_result(checkout):
 @pytest.mark.parametrize(
     ("env", "said"),
     [
+        ({"HTPFORGE_REMOTE_CACHE": "s3:///cache", "AWS_ENDPOINT_URL": f"http://{HOST}:1"}, "names no bucket"),
         ({"HTPFORGE_REMOTE_CACHE_MODE": "ro"}, "Use read-write or read-only."),
         ({"HTPFORGE_REMOTE_CACHE_TIMEOUT": "soon"}, "HTPFORGE_REMOTE_CACHE_TIMEOUT cannot be soon."),
         ({"HTPFORGE_SCHEDULER": f"{HOST}:1", "HTPFORGE_REMOTE_CACHE": ""}, "there is no shared cache"),

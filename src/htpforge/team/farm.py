@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from htpforge.build.executor import StageError
+from htpforge.build.executor import CutShortError, StageError
 from htpforge.build.recipe import Recipe, Recipes, digest
 from htpforge.build.sources import Progress
 from htpforge.build.store import RECORD_VERSION, NotStoredError, Outputs, outputs_of
@@ -209,9 +209,11 @@ class Farm:
         log.write_bytes(reply["log"])
         if "os_error" in reply:
             _, text, file = reply["os_error"]
-            raise StageError("", f"on worker {worker}: {f'{file}: ' if file else ''}{text}.")
+            raise CutShortError("", f"on worker {worker}: {f'{file}: ' if file else ''}{text}.")
         if "failed" in reply:
             place, message, fix, explained = reply["failed"]
+            if reply["cut_short"]:
+                raise CutShortError(place, message, f"{fix}\nIt ran on worker {worker}.".strip())
             if not explained:
                 where = f"It ran on worker {worker}, which has only the files that the stage declares."
                 fix = f"{fix}\n{where}".strip()

@@ -49,6 +49,9 @@ class Seats:
             return self._local - self._taken[None]
         return worker.threads - sum(n for w, n in self._taken.items() if w and w.address == worker.address)
 
+    def _is_first(self, rank: int, address: str | None) -> bool:
+        return not any(other < rank and address in wanted for other, wanted in self._waiting.items())
+
     def take(self, rank: int, choose: Choose) -> Worker | None:
         """Wait for a place. Of the tasks that want one, that of the lowest rank gets it."""
         with self._changed:
@@ -58,12 +61,11 @@ class Seats:
                     places: dict[str | None, Worker | None]
                     places = {None: None} if chosen is None else {w.address: w for w in chosen}
                     self._waiting[rank] = set(places)
-                    claimed = set().union(*(their for r, their in self._waiting.items() if r < rank))
-                    free = [w for at, w in places.items() if at not in claimed and self._free(w) > 0]
-                    if free:
+                    first_for = [w for at, w in places.items() if self._is_first(rank, at)]
+                    if free := [worker for worker in first_for if self._free(worker) > 0]:
                         self._taken[place := max(free, key=self._free)] += 1
                         return place
-                    self._changed.wait(POLL if not claimed.issuperset(places) else 4 * POLL)
+                    self._changed.wait(POLL if first_for or not places else 4 * POLL)
             finally:
                 self._waiting.pop(rank, None)
                 self._changed.notify_all()

@@ -56,10 +56,12 @@ def read_settings(plan: Plan, root: Path) -> Settings | None:
     timeout, fault = setting(TIMEOUT, "timeout", _DEFAULT_TIMEOUT)
     if not re.fullmatch(r"\d{1,6}(\.\d+)?", timeout) or not float(timeout):
         raise UserError(f"{fault}.", "Give a number of seconds above 0.")
+    if re.match(r"(s3a?|gs|gcs)://(/|$)", url):  # As an unset shell variable leaves it.
+        raise UserError(f"The shared cache {url} names no bucket.", "Write it as s3://BUCKET/PREFIX.")
     if "://" not in url:
         url = os.path.abspath(root / os.path.expanduser(url))
     return Settings(url, mode == "read-write", float(timeout), scheduler)
 
 
 def _unless_off(value: str) -> str:
-    return "" if value.lower() in ("off", "false") else value
+    return "" if value.lower() == "off" else value

@@ -11,7 +11,7 @@ from typing import Any
 
 from htpforge.build import upkeep
 from htpforge.build.content import Hasher
-from htpforge.build.executor import LocalExecutor, StageError
+from htpforge.build.executor import CutShortError, LocalExecutor, StageError
 from htpforge.build.job import Job
 from htpforge.build.sources import Progress
 from htpforge.build.store import NotStoredError, Store, remove
@@ -91,9 +91,10 @@ class _Bench:
         try:
             outputs = self.executor.run(job, self.log, progress)
         except StageError as error:
-            if "was killed" in error.message:  # If the worker is going down too, that must be seen first.
+            cut_short = isinstance(error, CutShortError)
+            if cut_short and error.place != "timeout":  # If the worker is going down too, that comes first.
                 gone.wait(_GRACE)
-            return {"failed": error.args, "log": self._read_log()}
+            return {"failed": error.args, "cut_short": cut_short, "log": self._read_log()}
         except OSError as error:
             return {"os_error": [error.errno, error.strerror, error.filename], "log": self._read_log()}
         if not cache.push(cache.files_of(outputs.values())):
