@@ -88,7 +88,7 @@ def hard_swish(g: Builder, x: Value) -> Value:
 
 @lowers("Gelu", to="ElementWiseNeuron")
 def gelu(g: Builder, x: Value, *, approximate: str = "none") -> Value:
-    """HTP has one GELU. The exact and the tanh form differ by less than 0.0005."""
+    """Both forms become HTP's one GELU, an approximation that is rougher in fp16 than at 16 bits."""
     return neuron(g, GELU, x, g.result_format(x))
 
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import Unsupported
+from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
+from htpforge.qnn.lowering.ops.shapes import padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
 from htpforge.qnn.lowering.weights import bias, weight, weighted_format
 
 
-@lowers("Conv", to="Conv2d DepthWiseConv2d Conv3d")
+@lowers("Conv", to="Conv2d DepthWiseConv2d Conv3d Pad")
 def conv(
     g: Builder,
     x: Value,
@@ -39,6 +40,16 @@ def conv(
         window = Window(
             [3, 3], window.strides, [1, 1], [(before + 1, after + 1) for before, after in window.pads]
         )
+    is_row = count == 2 and spatial(x.shape)[0] == 1
+    if (
+        is_row
+        and not is_depthwise
+        and 8 * max(window.pads[1]) > x.shape[-1]
+        and weighted_format(g, x, w) == FP16
+    ):
+        # HTP folds one row into eight, and goes wrong if its own padding is wider than those.
+        x = padded(g, x, {len(x.shape) - 1: window.pads[1]}, "constant")
+        window = replace(window, pads=[window.pads[0], (0, 0)])
     params = {"stride": window.strides, "dilation": window.dilations, "pad_amount": window.pads}
     if is_depthwise and group > 1:
         return convolve(g, "DepthWiseConv2d", x, kernel, b, **params)

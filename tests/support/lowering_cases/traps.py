@@ -1,0 +1,50 @@
+"""Cases that give a wrong answer, with no error, if they are handed to HTP in the obvious way."""
+
+from support.lowering import op, positive, real, weights
+from support.lowering_cases.common import IMAGE, image
+
+
+def gated(x):
+    return op(
+        "Mul",
+        x,
+        op(
+            "Clip",
+            op("Conv", op("GlobalAveragePool", x), weights(6, 6, 1, 1), weights(6, low=1.0, high=2.0)),
+            1.0,
+            2.0,
+        ),
+    )
+
+
+TRAPS = {
+    "clip above zero after a conv": gated(image()),
+    "concat of a transpose": op(
+        "Concat",
+        op("Transpose", real(1, 33, 1, 8, high=0.0), perm=[0, 3, 2, 1]),
+        real(1, 8, 2, 33, low=-8.0),
+        axis=2,
+    ),
+    "pad after a layer norm": op(
+        "Pad", op("LayerNormalization", real(6, 40), weights(40), weights(40)), [0, 0, 0, 2]
+    ),
+    "depthwise 1x1": op(
+        "Conv", real(1, 40, 4, 8, low=-1.0, high=1.0), weights(40, 1, 1, 1), weights(40), group=40
+    ),
+    "strided depthwise 1x1": op("Conv", real(1, 33, 4, 4), weights(33, 1, 1, 1), group=33, strides=[3, 2]),
+    "bias between reshapes": op("Add", op("MatMul", real(1, 1, 7, 3), weights(3, 3)), weights(3)),
+    "wide padding of a short row": op("Conv", real(1, 8, 16), weights(8, 8, 7), pads=[3, 3]),
+    "average padded on the left": op(
+        "AveragePool", image(), kernel_shape=[2, 2], pads=[1, 1, 0, 0], count_include_pad=1
+    ),
+    "average after a pad": op(
+        "AveragePool", op("Pad", positive(*IMAGE), [0, 0, 1, 1] * 2), kernel_shape=[3, 3]
+    ),
+    "max after a pad": op(
+        "MaxPool", op("Pad", real(*IMAGE, high=-0.5), [0, 0, 1, 1] * 2), kernel_shape=[3, 3]
+    ),
+    "softmax of a narrow range": op("Softmax", real(2, 8, low=-0.003, high=0.003)),
+    "elu of a narrow range": op("Elu", real(2, 32, low=-0.05, high=0.005)),
+    "softplus of a wide range": op("Softplus", real(2, 32, low=-3000.0, high=3000.0)),
+    "mish of a wide range": op("Mish", real(2, 32, low=-100.0, high=100.0)),
+}
