@@ -10,14 +10,9 @@ import pytest
 
 from htpforge.cli import COMMANDS
 from support import REPO
-from support.docs import blocks, script
+from support.docs import PAGES, blocks, script
 from support.release import doit, environment
 
-PAGES = {
-    path.relative_to(REPO).as_posix(): path.read_text(encoding="utf-8")
-    for pattern in ("README.md", "docs/*.md", "examples/*/README.md")
-    for path in sorted(REPO.glob(pattern))
-}
 # These would change the environment that runs the tests, or start the tests again.
 NEVER_RUN = re.compile(r"\b(pip3? install|apt(-get)? install|sudo|pytest)\b")
 

@@ -1,6 +1,10 @@
+import functools
+import hashlib
+import http.server
 import json
 import shutil
 import tarfile
+import threading
 import tomllib
 
 import jsonschema
@@ -114,6 +118,20 @@ def test_free_sizes_come_from_the_inference_yml(config, shape):
     assert choose_shapes(Model(True, {"x": [-1, 3, -1, -1]}, config_text=config.encode()), {}, {}) == {
         "x": shape
     }
+
+
+def test_a_pinned_url_is_read_for_its_shapes_and_stays_a_url(here, capsys):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=here)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/net.onnx"
+        pinned = f"{url}#sha256={hashlib.sha256((here / 'net.onnx').read_bytes()).hexdigest()}"
+        try:
+            assert "htpforge pin" in init(capsys, model=url, fails=True)
+            assert "net: x 1x3x8x8" in init(capsys, "--shape", "1x3x8x8", model=pinned)
+        finally:
+            server.shutdown()
+    assert stages(here)["simplify"]["inputs"] == {"model": pinned}
 
 
 def test_existing_files_keep_all_that_they_held(here, capsys):

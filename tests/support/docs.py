@@ -14,6 +14,13 @@ from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
 
+from support import REPO
+
+PAGES = {
+    path.relative_to(REPO).as_posix(): path.read_text(encoding="utf-8")
+    for pattern in ("README.md", "docs/*.md", "examples/*/README.md")
+    for path in sorted(REPO.glob(pattern))
+}
 SHELLS = ("sh", "bash", "shell", "console")
 _DIRECTIVE = re.compile(r"<!--\s*(not run|fails|file|setup)\b:?(.*?)-->", re.DOTALL)
 
