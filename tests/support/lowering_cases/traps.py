@@ -1,6 +1,6 @@
 """Cases that give a wrong answer, with no error, if they are handed to HTP in the obvious way."""
 
-from support.lowering import op, positive, real, weights
+from support.lowering import ints, op, positive, real, weights
 from support.lowering_cases.common import IMAGE, image
 
 
@@ -47,4 +47,20 @@ TRAPS = {
     "elu of a narrow range": op("Elu", real(2, 32, low=-0.05, high=0.005)),
     "softplus of a wide range": op("Softplus", real(2, 32, low=-3000.0, high=3000.0)),
     "mish of a wide range": op("Mish", real(2, 32, low=-100.0, high=100.0)),
+    "gather of short rows": op("Gather", real(3, 16, 16), ints(70, high=15), axis=1),
+    "small embedding": op("Gather", weights(64, 8), ints(2, 20, high=63)),
+    "large strided depthwise": op(
+        "Conv", op("Tanh", real(1, 2, 8, 14)), weights(2, 1, 9, 9), group=2, strides=[2, 2], pads=[4] * 4
+    ),
+    "large dilated depthwise": op(
+        "Conv", real(1, 16, 16), weights(16, 1, 31), group=16, dilations=[2], pads=[30, 30]
+    ),
+    "grouped and transposed": op(
+        "ConvTranspose",
+        op("Tanh", real(1, 2, 3, 32)),
+        weights(2, 1, 5, 5),
+        group=2,
+        strides=[2, 2],
+        pads=[2] * 4,
+    ),
 }

@@ -7,11 +7,15 @@ import numpy as np
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
-from htpforge.qnn.lowering.ops.shapes import padded
+from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
+from htpforge.qnn.lowering.views import Shape
 from htpforge.qnn.lowering.weights import bias, weight, weighted_format
+
+LARGEST_SPARSE_DEPTHWISE = 7
+"""With a larger kernel, HTP's depthwise convolution can be wrong if it has a stride or dilation."""
 
 
 @lowers("Conv", to="Conv2d DepthWiseConv2d Conv3d Pad")
@@ -32,28 +36,41 @@ def conv(
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     count = len(window.kernel)
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
-    is_depthwise = count == 2 and group == x.shape[1] == w.shape[0]
-    is_one_tap = is_depthwise and window.kernel == [1, 1]
-    if is_one_tap and (max(window.strides) > 1 or weighted_format(g, x, w).is_fixed_16):
-        # HTP's own kernel for this is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
-        kernel = _embedded(kernel, [3, 3], np.s_[1:2, 1:2])
-        window = Window(
-            [3, 3], window.strides, [1, 1], [(before + 1, after + 1) for before, after in window.pads]
-        )
-    is_row = count == 2 and spatial(x.shape)[0] == 1
-    if (
-        is_row
-        and not is_depthwise
-        and 8 * max(window.pads[1]) > x.shape[-1]
-        and weighted_format(g, x, w) == FP16
-    ):
+    if count == 2 and group == x.shape[1] == w.shape[0]:
+        return depthwise(g, x, kernel, b, window)
+    return _ordinary(g, x, kernel, b, window, group)
+
+
+def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int) -> Value:
+    is_row = len(window.kernel) == 2 and spatial(x.shape)[0] == 1
+    if is_row and 8 * max(window.pads[1]) > x.shape[-1] and weighted_format(g, x, kernel) == FP16:
         # HTP folds one row into eight, and goes wrong if its own padding is wider than those.
         x = padded(g, x, {len(x.shape) - 1: window.pads[1]}, "constant")
         window = replace(window, pads=[window.pads[0], (0, 0)])
-    params = {"stride": window.strides, "dilation": window.dilations, "pad_amount": window.pads}
-    if is_depthwise and group > 1:
-        return convolve(g, "DepthWiseConv2d", x, kernel, b, **params)
-    return convolve(g, f"Conv{count}d", x, kernel, b, group=group, **params)
+    return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
+
+
+def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window) -> Value:
+    if x.shape[1] == 1:
+        return _ordinary(g, x, kernel, b, window, 1)
+    is_strided, is_large = max(window.strides) > 1, max(window.kernel) > LARGEST_SPARSE_DEPTHWISE
+    if window.kernel == [1, 1] and (is_strided or weighted_format(g, x, kernel).is_fixed_16):
+        # HTP's kernel for one tap is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
+        kernel = _embedded(kernel, [3, 3], np.s_[1:2, 1:2])
+        window = Window([3, 3], window.strides, [1, 1], [(a + 1, z + 1) for a, z in window.pads])
+    if is_large:
+        kernel, window = _dilated(kernel, window.dilations), replace(window, dilations=[1, 1])
+    if not (is_large and is_strided):
+        return convolve(g, "DepthWiseConv2d", x, kernel, b, **window.params)
+    sizes = [
+        n + sum(pads) - k + 1 for n, pads, k in zip(spatial(x.shape), window.pads, kernel.shape, strict=False)
+    ]
+    axes = range(2, len(x.shape))
+    shape = (*x.shape[:2], *sizes[-len(axes) :])
+    every = convolve(g, "DepthWiseConv2d", x, kernel, b, shape, **replace(window, strides=[1, 1]).params)
+    return cut(
+        g, every, {a: range(0, shape[a], s) for a, s in zip(axes, window.strides[-len(axes) :], strict=True)}
+    )
 
 
 @lowers("ConvTranspose", to="TransposeConv2d")
@@ -85,8 +102,10 @@ def conv_transpose(
         amounts = [halves((n - 1) * s + k + e - out, auto_pad) for n, s, k, e, out in sizes]
     if min(map(min, amounts)) < 0:
         raise Unsupported("its output_shape is larger than the convolution gives")
+    if group > 1 and isinstance(kernel, Constant) and weighted_format(g, x, kernel) == FP16:
+        kernel, group = _ungrouped(kernel, group), 1  # In fp16, HTP gets some grouped ones wrong.
     params = {"stride": window.strides, "pad_amount": amounts, "output_padding": extra, "group": group}
-    return convolve(g, "TransposeConv2d", x, kernel, b, **params)
+    return convolve(g, "TransposeConv2d", x, kernel, b, g.shape, **params)
 
 
 def _dilated(kernel: Value, dilations: list[int]) -> Value:
@@ -105,9 +124,22 @@ def _embedded(kernel: Value, sizes: list[int], taps: tuple[slice, slice]) -> Con
     return replace(kernel, data=data)
 
 
-def convolve(g: Builder, type: str, x: Value, kernel: Value, b: Value | None, **params: object) -> Value:
+def _ungrouped(kernel: Constant, group: int) -> Constant:
+    """A transposed convolution's kernel with zeros between the groups."""
+    inputs, outputs = kernel.shape[2:]
+    spread = np.arange(inputs)[:, None] // (inputs // group) == np.arange(outputs * group) // outputs
+    return Constant(kernel.name, np.tile(kernel.values, group) * spread)
+
+
+def convolve(
+    g: Builder,
+    type: str,
+    x: Value,
+    kernel: Value,
+    b: Value | None,
+    shape: Shape | None = None,
+    **params: object,
+) -> Value:
     format, layout = weighted_format(g, x, kernel), channel_last(len(x.shape))
     data, weights = g.place(x, layout, format), weight(g, kernel, len(kernel.shape) - 1, format)
-    return g.op(
-        type, [data, weights, bias(g, b, data, weights, g.shape[1])], layout, format, g.shape, **params
-    )
+    return g.op(type, [data, weights, bias(g, b, data, weights, g.shape[1])], layout, format, shape, **params)

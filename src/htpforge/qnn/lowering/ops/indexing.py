@@ -5,13 +5,12 @@ from math import prod
 
 import numpy as np
 
-from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, INT32, Unsupported
-from htpforge.qnn.lowering.layouts import MAX_RANK, in_order
-from htpforge.qnn.lowering.ops.elementwise import binary, number, on_integers, select
+from htpforge.qnn.lowering.layouts import in_order
+from htpforge.qnn.lowering.ops.elementwise import binary, number, select
 from htpforge.qnn.lowering.ops.reductions import reduced
-from htpforge.qnn.lowering.ops.shapes import cut, take
+from htpforge.qnn.lowering.ops.shapes import cut, look_up, take
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, known
 
@@ -23,19 +22,7 @@ def gather(g: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     x, indices = _table(g, x), _wrapped(g, indices, [x.shape[axis]])
     if isinstance(indices, Constant):
         return take(g, x, indices.data.ravel(), axis).reshaped(g.shape)
-    return _look_up(g, x, indices, axis).reshaped(g.shape)
-
-
-def _look_up(g: Builder, x: Activation, indices: Value, axis: int) -> Activation:
-    if x.format == BOOL:
-        return on_integers(g, x, lambda whole: _look_up(g, whole, indices, axis))
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if len(before + indices.shape + after) > MAX_RANK or not indices.shape or (before and not after):
-        before, after, indices = (prod(before),), (prod(after),), indices.reshaped([prod(indices.shape)])
-    inputs = [g.dense(x.reshaped([*before, x.shape[axis], *after])), g.dense(indices)]
-    shape = (*before, *indices.shape, *after)
-    along = Scalar(DataType.INT_32, len(before))
-    return g.op("Gather", inputs, in_order(range(len(shape))), x.format, shape, axis=along)
+    return look_up(g, x, indices, axis).reshaped(g.shape)
 
 
 @lowers("GatherElements", to="GatherElements")
@@ -60,7 +47,7 @@ def gather_nd(g: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> V
         return take(g, rows, (places.data @ strides + starts[..., 0]).ravel(), 0).reshaped(g.shape)
     flat = reduced(g, "ReduceSum", binary(g, "Mul", places, Constant("strides", strides), INT32), [2], INT32)
     flat = binary(g, "Add", flat, Constant("starts", starts), INT32) if batch > 1 else flat
-    return _look_up(g, rows, flat.reshaped([prod(flat.shape)]), 0).reshaped(g.shape)
+    return look_up(g, rows, flat.reshaped([prod(flat.shape)]), 0).reshaped(g.shape)
 
 
 @lowers("ScatterND", to="ScatterNd")

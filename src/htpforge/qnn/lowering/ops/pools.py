@@ -1,5 +1,6 @@
 """Pools."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
-from htpforge.qnn.lowering.ops.conv import convolve
+from htpforge.qnn.lowering.ops.conv import depthwise
 from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.ops.reductions import reduced
 from htpforge.qnn.lowering.ops.windows import Ints, Window, spatial
@@ -69,7 +70,7 @@ def average_pool(
         )
     steps = np.full([*window.kernel, 1, x.shape[1]], 127, np.int8)
     box = Constant(f"{g.step.name}_box", steps, np.array(1 / 127 / prod(window.kernel), np.float32))
-    means = convolve(g, "DepthWiseConv2d", x, box, None, dilation=[1, 1], **params)
+    means = depthwise(g, x, box, None, replace(window, pads=amounts))
     shares = _counted_shares(g, x, window, bool(count_include_pad)).reshape(g.shape[2:])
     return (
         means

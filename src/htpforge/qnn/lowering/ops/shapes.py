@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import prod
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from htpforge.qnn.lowering.values import Activation, Constant, Value, known, wit
 
 Amounts = dict[int, tuple[int, int]]
 """The padding before and after, by axis."""
+
+MISGATHERED_ROW_BYTES = (8, 16, 32)
+"""HTP's quantized Gather is wrong for many rows of these sizes, so they are lengthened by one for it."""
 
 PAD_SCHEMES = {"constant": 0, "reflect": 2}
 
@@ -175,15 +179,27 @@ def take(g: Builder, x: Value, indices: np.ndarray, axis: int) -> Value:
     step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
     if step > 0 and (np.diff(indices) == step).all():
         return cut(g, x, {axis: range(indices[0], indices[-1] + 1, step)})
-    x = g.activation(x)
+    return look_up(g, g.activation(x), Constant(f"{g.step.name}_indices", indices), axis)
+
+
+def look_up(g: Builder, x: Activation, indices: Value, axis: int) -> Value:
+    """Gather along one axis, which the indices replace in their order. It copies whole rows, as stored."""
     if x.format == BOOL:
-        return on_integers(g, x, lambda whole: take(g, whole, indices, axis))
-    layout = arrange([x], [axis])
-    shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
-    table = g.dense(Constant(f"{g.step.name}_indices", indices))
-    return g.op(
-        "Gather", [x, table], layout, x.format, shape, axis=Scalar(DataType.INT_32, position(layout, axis))
-    )
+        return on_integers(g, x, lambda whole: look_up(g, whole, indices, axis))
+    order, count = x.view.memory_order(), prod(indices.shape)
+    if x.shape[axis] == 1:
+        order = [axis, *(other for other in order if other != axis)]
+    before, after = tuple(order[: order.index(axis)]), tuple(order[order.index(axis) + 1 :])
+    layout = (before, (axis,), after) if prod(x.shape[other] for other in before) > 1 else ((axis,), after)
+    table: Value = Activation.of(g.place(x, layout))
+    last, width = len(layout) - 1, table.shape[-1]
+    if x.format.is_quantized and count >= 32 and width * x.format.bits // 8 in MISGATHERED_ROW_BYTES:
+        table = _bordered(g, table, last, (0, 1), 0, x.format)
+    inputs = [g.dense(table), g.dense(indices.reshaped([count]))]
+    stored = (*table.shape[:-2], count, table.shape[-1])
+    found = g.node("Gather", inputs, stored, x.format, axis=Scalar(DataType.INT_32, last - 1))
+    rows = g.dense(cut(g, Activation.of(found), {last: range(width)}))
+    return g.read(rows, layout, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 
 
 @lowers("Tile", to="Tile")

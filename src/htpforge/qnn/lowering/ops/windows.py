@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from htpforge.qnn.lowering.formats import Unsupported
 
@@ -16,6 +17,11 @@ class Window:
     strides: list[int]
     dilations: list[int]
     pads: list[tuple[int, int]]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """As a QNN convolution takes them."""
+        return {"stride": self.strides, "dilation": self.dilations, "pad_amount": self.pads}
 
     @classmethod
     def over(
