@@ -174,7 +174,7 @@ def assign_constants(net: Net, scheme: Scheme, grids: Grids, node: NodeProto) ->
             )
         elif role is Role.OPERAND:
             grid = for_operand(values, precision.activations)
-        elif role is Role.GAIN and precision.activations == 16:
+        elif role is Role.GAIN and precision.weights == 16:
             grid = centred(float(np.abs(values).max()))
         elif role is Role.GAIN or (not scheme.per_channel and precision.weights == 8):
             grid = asymmetric(values, precision.weights)

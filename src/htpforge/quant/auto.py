@@ -16,7 +16,7 @@ from htpforge.quant.run import Runner, Tensors, worst_sqnr
 from htpforge.quant.scheme import PRECISIONS, Scheme
 from htpforge.quant.sensitivity import Probe, noise_of
 
-MARGIN_DB = 3  # asked of the simulation on top of the target: other samples will score a little differently
+MARGIN_DB = 3  # aimed for on top of the target, since other samples will score a little differently
 SIMULATED_SAMPLES = 48
 EMULATED_SAMPLES = 6
 PROBED_SAMPLES = 6
@@ -28,31 +28,35 @@ def widen_to_target(
 ) -> Quantized:
     """`scheme` is w8a8, but for the layers that the user has set. Those stay as they are."""
     search = _Search(calibrator, scheme, 10 ** (-(target_db + MARGIN_DB) / 10))
-    confirmed: dict[int, float] = {}
+    emulated: dict[int, tuple[float, Quantized]] = {}
 
-    def reaches_target(candidate: Quantized) -> bool:
-        if id(candidate) not in confirmed:
-            confirmed[id(candidate)] = _emulated_sqnr(calibrator, candidate)
-        return confirmed[id(candidate)] >= target_db
+    def confirm(candidate: Quantized) -> float:
+        if id(candidate) not in emulated:
+            emulated[id(candidate)] = _emulated_sqnr(calibrator, candidate), candidate
+        return emulated[id(candidate)][0]
 
     for candidate, noise in search.candidates(max_weight_bits):
-        if noise <= search.goal and reaches_target(candidate):
+        if noise <= search.goal and confirm(candidate) >= target_db + MARGIN_DB:
             return candidate
-    if reaches_target(candidate):  # the widest needs no margin
-        return candidate
+    widest_db = confirm(candidate)
+    best_db, best = max(emulated.values(), key=lambda pair: pair[0])
+    if best_db >= target_db:
+        return best
     fixes = ["lower `target_sqnr_db`"]
     fixes += ["set `max_weight_bits: 16`"] if max_weight_bits == 8 else ["try `precision: fp16`"]
     fixes += ["use `recipe: accurate`"] if calibrator.recipe == "fast" else []
     raise OptionError(
         "target_sqnr_db",
         f"{target_db:g} dB is out of reach: with every layer at w{max_weight_bits}a16, the emulator gives "
-        f"{confirmed[id(candidate)]:.1f} dB on the calibration samples.",
+        f"{widest_db:.1f} dB on the calibration samples.",
         f"You can {', or '.join(fixes)}.",
     )
 
 
 def _emulated_sqnr(calibrator: Calibrator, candidate: Quantized) -> float:
     feeds = list(calibrator.spare.spread(EMULATED_SAMPLES))
+    if calibrator.fitting is not calibrator.spare:
+        feeds += calibrator.fitting.spread(EMULATED_SAMPLES - len(feeds))
     calibrator.progress("confirming on the emulator", 0, 1)
     results = emulate(lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model"), feeds)
     calibrator.progress("confirming on the emulator", 1, 1)
@@ -103,6 +107,8 @@ class _Search:
             scheme = replace(self.scheme, layers={**layers, **self.scheme.layers})
             candidate = self.calibrator.quantize(scheme, may_add_ops=False)
             sqnr = self.calibrator.sqnr(candidate, self.calibrator.spare.spread(SIMULATED_SAMPLES))
+            if len(self.calibrator.spare) < SIMULATED_SAMPLES / 3:  # too few to be trusted alone
+                sqnr = min(sqnr, self.calibrator.sqnr(candidate, self.calibrator.samples))
             print(
                 f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
                 f"16-bit weights: {sqnr:.1f} dB in simulation."

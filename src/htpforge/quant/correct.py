@@ -1,16 +1,16 @@
 """Fitting each linear layer, in order, to the inputs that the quantized layers before it really give."""
 
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
 from htpforge.quant.assign import Grids, assign_constants
+from htpforge.quant.biases import as_htp_adds_it, is_free
 from htpforge.quant.export import simulated
-from htpforge.quant.grid import WEIGHT_LIMITS, Grid, snap
+from htpforge.quant.grid import WEIGHT_LIMITS, Grid
 from htpforge.quant.linear import Linear
-from htpforge.quant.net import Net, edited, operand
+from htpforge.quant.net import Net, operand
 from htpforge.quant.rounding import Fit, Moments
 from htpforge.quant.run import Progress, no_progress
 from htpforge.quant.scheme import Scheme
@@ -21,34 +21,6 @@ COLUMNS = 4096  # for each layer, from all samples together
 MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time
 FEW_INPUTS = 64
 STRETCHES = 1 + np.arange(12) / 128
-
-
-def with_biases(net: Net) -> Net:
-    """The same net, with a bias of zeros on each layer that could have one and has none."""
-    out = net.copy()
-    for index, node in enumerate(net.nodes):
-        if (layer := Linear.of(net, node)) and node.op_type != "MatMul" and not operand(node, 2):
-            bias = out.add_constant(f"{node.input[1]}_bias", np.zeros(layer.channels, np.float32))
-            out.nodes[index] = edited(node, [*node.input[:2], bias])
-    return out
-
-
-def with_means_kept(net: Net, scheme: Scheme, grids: Grids, means: Mapping[str, np.ndarray]) -> Net:
-    """Move each bias by the mean error of its rounded weights. This needs only the means of the inputs."""
-    out = net.copy()
-    for node in net.nodes:
-        layer, bias = Linear.of(net, node), operand(node, 2)
-        if layer and bias and scheme.per_channel and node.name in means and _is_free(scheme, layer):
-            weights, grid, source = (
-                net.constants[node.input[1]],
-                grids.tensors[node.input[1]],
-                means[node.name],
-            )
-            shift = (layer.matrices(weights - grid.round(weights)) @ layer.mean_column(source)).ravel()
-            # In coarse units, so that the last bits of the means, which vary by CPU, do not show.
-            unit = np.array(grid.scales) * max(snap(0, float(np.abs(source).max()))[1], 1e-20) / 16
-            out.constants[bias] = (net.constants[bias] + np.rint(shift / unit) * unit).astype(np.float32)
-    return out
 
 
 def correct(
@@ -63,7 +35,7 @@ def correct(
         (end, layer)
         for end, node in enumerate(net.nodes)
         if (layer := Linear.of(net, node))
-        and _is_free(scheme, layer)
+        and is_free(scheme, layer)
         and net.constants[node.input[1]].size <= MAX_INPUTS * layer.channels
     ]
     last_read = {name: index for index, node in enumerate(net.nodes) for name in node.input}
@@ -88,10 +60,6 @@ def correct(
             rough.keep_only(needed)
             progress("fitting weights", done, len(layers))
     return fitted, grids, inherited
-
-
-def _is_free(scheme: Scheme, layer: Linear) -> bool:
-    return scheme.of(layer.node).weights > 0 and layer.node.input[1] not in scheme.grids
 
 
 def _observe(net: Net, grids: Grids, layer: Linear, exact: Stream, rough: Stream, count: int) -> Moments:
@@ -134,6 +102,8 @@ def _fit(net: Net, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments
             np.float32
         )
     assign_constants(net, replace(scheme, grids={weights: grid}), grids, layer.node)
+    if bias and scheme.per_channel:
+        net.constants[bias] = as_htp_adds_it(net, grids, layer)
 
 
 def _round(fit: Fit, ideal: np.ndarray, grid: Grid) -> tuple[np.ndarray, Grid]:

@@ -1,14 +1,16 @@
 """The recipes: from a float net and a scheme to the constants and grids of a quantized one."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from htpforge.quant.assign import Grids, assign
+from htpforge.quant.biases import with_biases, with_biases_of_htp, with_means_kept
 from htpforge.quant.channels import find_strands
 from htpforge.quant.clipping import aligned, clipped, histograms, with_headroom
-from htpforge.quant.correct import correct, with_biases, with_means_kept
+from htpforge.quant.correct import correct
 from htpforge.quant.equalize import Prepared, equalize
 from htpforge.quant.export import simulated
 from htpforge.quant.judge import Judge, worst_share
@@ -78,8 +80,10 @@ class Calibrator:
         fitted = correct(
             start.net, prepared.scheme, start.grids, self.fitting, refit=is_narrow, progress=self.progress
         )
-        # The ranges were measured on the checking samples too, so those cannot show what headroom is worth.
-        candidates = {"min-max": Quantized.fast(with_headroom(plain)), "fitted": Quantized(prepared, *fitted)}
+        # Min-max gets the headroom and the biases of HTP too: the simulation would show only what they cost.
+        simple = Quantized.fast(with_headroom(plain))
+        simple = replace(simple, net=with_biases_of_htp(simple.net, scheme, simple.grids))
+        candidates = {"min-max": simple, "fitted": Quantized(prepared, *fitted)}
         return self._best(candidates, self.spare.spread(CHECKING_SAMPLES))
 
     def _for_8_bits(self, plain: Prepared, may_add_ops: bool) -> Prepared:
@@ -113,7 +117,7 @@ class Calibrator:
         if not probes:
             return []
         noise = noise_of(net, probes, self.fitting.spread(min(4, len(self.fitting) // 6 + 1)), self.progress)
-        ranked = sorted(noise, key=lambda name: -noise[name])[: round(OPENED_SHARE * len(net.nodes))]
+        ranked = sorted(noise, key=lambda name: -noise[name])[: math.ceil(OPENED_SHARE * len(net.nodes))]
         return [name for name in ranked if noise[name] > 1e-3 * sum(noise.values())]
 
     def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:

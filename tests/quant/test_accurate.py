@@ -1,0 +1,177 @@
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from htpforge.errors import UserError
+from htpforge.quant import recipes
+from htpforge.quant.calibrate import calibrate
+from htpforge.quant.diagnose import layer_errors
+from htpforge.quant.equalize import Prepared, equalize
+from htpforge.quant.net import Net
+from htpforge.quant.run import no_progress
+from htpforge.quant.scheme import PRECISIONS, Scheme
+from support.quant import block, feeds_for, grids, model, noise, split_of, sqnr_db, widths
+
+
+def both_recipes(source, folder, precision, **options):
+    samples, held_out = split_of(folder, feeds_for(source, 20)), feeds_for(source, 4, first_seed=500)
+    return [
+        sqnr_db(source, calibrate(source, samples, precision=precision, recipe=recipe), held_out, **options)
+        for recipe in ("fast", "accurate")
+    ]
+
+
+@pytest.mark.parametrize(("precision", "spread"), [("w8a8", 2), ("w8a16", 3)])
+def test_uneven_channels_are_equalised(tmp_path, precision, spread):
+    fast, accurate = both_recipes(block(spread=spread), tmp_path, precision)
+    assert accurate > fast + 6
+
+
+def test_uneven_channels_are_equalised_through_a_hard_swish_on_the_emulator(tmp_path):
+    fast, accurate = both_recipes(block("HardSwish", spread=1.5), tmp_path, "w8a8", emulated=True)
+    assert accurate > fast + 6
+
+
+STEPS = {
+    "relu": "{o} = Relu({i})",
+    "leaky": "{o} = LeakyRelu({i})",
+    "sigmoid": "{o} = Sigmoid({i})",
+    "hard swish": "{o} = HardSwish({i})",
+    "pool": "{o} = AveragePool<kernel_shape = [3,3], pads = [1,1,1,1]>({i})",
+    "shift": "{o} = Add({i}, half)",
+    "subtract from": "{o} = Sub(half, {i})",
+    "scale": "{o} = Mul(half, {i})",
+    "square": "{o} = Mul({i}, {i})",
+    "residual": "{o} = Add({i}, t0)",
+    "input residual": "{o} = Add({i}, x)",
+    "gate": "{o}m = GlobalAveragePool({i}) {o}g = Conv({o}m, w) {o}s = Sigmoid({o}g) {o} = Mul({o}s, {i})",
+    "broadcast": "{o}m = GlobalAveragePool({i}) {o} = Add({i}, {o}m)",
+    "concat": "{o}c = Concat<axis = 1>({i}, t0, x) {o} = Conv({o}c, wide)",
+    "stack": "{o}c = Concat<axis = 2>({i}, t0) {o} = MaxPool<kernel_shape = [5,1]>({o}c)",
+    "swap": "{o} = Transpose<perm = [0,2,1,3]>({i})",
+    "rows": "{o}r = Reshape({i}, flat) {o} = Reshape({o}r, cube)",
+    "matmul": "{o} = MatMul({i}, square)",
+    "norm": "{o} = LayerNormalization({i}, gain, gain)",
+    "depthwise": "{o} = Conv<group = 4, pads = [1,1,1,1]>({i}, taps, gain)",
+    "transposed": "{o} = ConvTranspose({i}, w)",
+}
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4))
+def test_equalising_never_changes_what_the_model_computes(tmp_path_factory, steps):
+    body = " ".join(STEPS[step].format(i=f"t{n}", o=f"t{n + 1}") for n, step in enumerate(steps))
+    uneven = np.logspace(-1, 0.3, 4)
+    source = model(
+        f"(float[1,4,4,4] x) => (float[1,4,4,4] y) {{ t0 = Conv(x, w) {body} y = Conv(t{len(steps)}, w) }}",
+        w=noise(4, 4, 1, 1) * uneven[:, None, None, None],
+        wide=noise(4, 12, 1, 1),
+        taps=noise(4, 1, 3, 3),
+        square=noise(4, 4) * uneven,
+        gain=uneven,
+        half=0.5,
+        flat=[1, 4, 16],
+        cube=[1, 4, 4, 4],
+    )
+    feeds, net, scheme = feeds_for(source, 2), Net.of(source), Scheme(PRECISIONS["w8a8"])
+    samples = split_of(tmp_path_factory.mktemp("equalize"), feeds)
+    measured = recipes.Calibrator(net, scheme, samples, "accurate", no_progress).measured
+    equalized = equalize(Prepared(net, scheme, measured), [node.name for node in net.nodes])
+    assert sqnr_db(source, equalized.net.to_onnx(), feeds) > 90
+
+
+def test_the_plain_result_wins_when_fitting_does_harm(tmp_path, monkeypatch):
+    def harmful(net, scheme, found, *_, **__):
+        spoilt = net.copy()
+        spoilt.constants["w3"] = -net.constants["w3"]
+        return spoilt, found, {}
+
+    monkeypatch.setattr(recipes, "correct", harmful)
+    assert min(both_recipes(block(), tmp_path, "w8a16")) > 30
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_the_same_samples_give_the_same_bytes_however_few(tmp_path, count):
+    source = block("HardSwish", spread=1)
+    samples = split_of(tmp_path, feeds_for(source, count))
+    first, second = (calibrate(source, samples, precision="w8a8").SerializeToString() for _ in range(2))
+    assert first == second
+
+
+def test_memory_does_not_grow_with_the_samples(tmp_path):
+    source = model("(float[1,8,64,64] x) => (float[1,8,64,64] y) { y = Conv(x, w) }", w=noise(8, 8, 1, 1))
+    peaks = []
+    for count in (6, 60):
+        samples = split_of(tmp_path / str(count), feeds_for(source, count))
+        tracemalloc.start()
+        calibrate(source, samples)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+def bottleneck():
+    """Harmless layers, and in their midst a tensor `big` whose range one channel takes from the others."""
+    return model(
+        """(float[16,8] x) => (float[16,8] y) {
+            a = Gemm(x, w) b = Gelu(a) c = Gemm(b, v) d = Gelu(c) big = Add(d, up) e = Min(big, six)
+            f = Gemm(e, u) g = Gelu(f) h = Gemm(g, t) y = Gelu(h)
+        }""",
+        **{name: noise(8, 8, seed=seed) / 2 for seed, name in enumerate("wvut")},
+        up=[255.0] + [0.0] * 7,
+        six=6.0,
+    )
+
+
+def auto(folder, **options):
+    source = bottleneck()
+    quantized = calibrate(source, split_of(folder, feeds_for(source, 10)), precision="auto", **options)
+    return quantized, sqnr_db(source, quantized, feeds_for(source, 10), emulated=True)
+
+
+def test_auto_widens_only_the_sensitive_layers(tmp_path):
+    quantized, found_db = auto(tmp_path, target_sqnr_db=30)
+    assert {name for name, (_, bits) in widths(quantized).items() if bits == 16} - {"d_op"} == {
+        "big_op",
+        "e_op",
+    }
+    assert found_db > 30
+
+
+def test_auto_widens_nothing_if_8_bits_suffice(tmp_path):
+    assert set(widths(auto(tmp_path, target_sqnr_db=1, recipe="fast")[0]).values()) == {(8, 8)}
+
+
+def test_auto_widens_weights_only_when_allowed(tmp_path):
+    with pytest.raises(UserError, match="60 dB is out of reach.* w8a16.*\n.*max_weight_bits: 16"):
+        auto(tmp_path / "8", target_sqnr_db=60)
+    quantized, found_db = auto(tmp_path / "16", target_sqnr_db=60, max_weight_bits=16)
+    assert "int16" in {grid.dtype for grid in grids(quantized).values()}
+    assert found_db > 60
+
+
+def test_diagnosis_shows_where_the_signal_is_lost(tmp_path):
+    source = bottleneck()
+    samples = split_of(tmp_path, feeds_for(source, 4))
+    errors = layer_errors(source, calibrate(source, samples, precision="w8a8", recipe="fast"), samples)
+    by_tensor = {error.tensor: error for error in errors}
+    assert list(by_tensor) == ["a", "b", "c", "d", "big", "e", "f", "g", "h", "y"]
+    assert by_tensor["d"].cumulative_db > 28 > 23 > by_tensor["e"].cumulative_db
+    assert by_tensor["b"].weights_db == math.inf > by_tensor["a"].weights_db > 35
+
+
+def test_diagnosis_sees_through_equalisation(tmp_path):
+    source = block("HardSwish", spread=2)
+    samples = split_of(tmp_path, feeds_for(source, 8))
+    quantized = calibrate(source, samples, precision="w8a8")
+    errors = layer_errors(source, quantized, samples)
+    assert quantized.metadata_props
+    assert min(min(error.cumulative_db, error.weights_db, error.activations_db) for error in errors) > 15
+    assert errors[-1].cumulative_db == pytest.approx(
+        sqnr_db(source, quantized, list(samples.spread(4))), abs=0.1
+    )
+    assert layer_errors(source, source, samples) == layer_errors(quantized, quantized, samples) == []
