@@ -3,8 +3,8 @@
     python benchmarks/teams.py [cache] [matrix] [farm] [--socs N] [--widths N] [--peer-cells N]
 
 cache   a fresh checkout over a warm cache, beside the cold build (1 minute)
-matrix  10 SoCs x 4 widths through compile, beside the standard route run once for each cell (5 minutes)
-farm    4 SoCs x 4 widths on two workers that have one core each, beside one such worker (2 minutes)
+matrix  10 SoCs x 4 widths through compile, beside the standard route run once for each cell (3 minutes)
+farm    that matrix on two workers that have one core each, beside one such worker (2 minutes)
 
 The standard route shares nothing between cells, so by default it is timed on 12 of the 40, which cover every
 SoC and every width, and scaled up. `--peer-cells 40` times them all. Needs HTPFORGE_TEST_DATA, the `farm`
@@ -156,7 +156,7 @@ def measure_farm(bench, args):
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         sys.exit("The farm's benchmark needs two cores.")
-    socs, widths = SOCS[: min(args.socs, 4)], WIDTHS[: args.widths]
+    socs, widths = SOCS[: args.socs], WIDTHS[: args.widths]
     seconds, locks = [], []
     for count in (1, 2):
         with bench.farm(cores[:count]) as address:

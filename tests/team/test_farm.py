@@ -167,7 +167,8 @@ def test_a_stage_that_kills_every_worker_fails_after_three(checkout, start_clust
     cluster.add("phoenix", nanny=True)
     worker = "$(awk '/^PPid/ {print $2}' /proc/$PPID/status)"  # The parent of the process that watches it.
     repo = checkout(f'fatal:\n  run: |\n    [ "$WORKER" ]\n    kill -9 {worker}; sleep 1000')
-    output = repo.doit(code=1, env={"HTPFORGE_SCHEDULER": cluster.address})
+    patient = {"HTPFORGE_SCHEDULER": cluster.address, "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "100s"}
+    output = repo.doit(code=1, env=patient)
     cluster.close()
     assert "fatal: each worker that ran it was lost: phoenix (" in output
 

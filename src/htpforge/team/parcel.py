@@ -103,8 +103,7 @@ class _Packer:
     def _declared_tools(self, programs: set[str]) -> None:
         known = programs.union(*(self.plan.code[name]["packages"] for name in self.task.code))
         declared = {name: found for name, found in self.recipe.tools.items() if name.rstrip("'") not in known}
-        if self.plan.stages[self.task.stage]["has_tools"]:
-            self.toolchain["declared"] = declared
+        self.toolchain["declared"] = declared
         for path, snapshot in self.recipe.read.items():
             if f"sha256:{sha256_of(snapshot.ref)}" in declared.values():
                 self.seen.add(path)

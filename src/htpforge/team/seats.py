@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-POLL = 0.25  # Seconds between two questions to the scheduler.
+POLL = 0.5  # Seconds between two questions to the scheduler.
 
 
 class Worker(NamedTuple):

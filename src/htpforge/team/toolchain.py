@@ -21,7 +21,7 @@ class Toolchain(TypedDict):
     packages: dict[str, str]  # Distribution -> version, for all stages of the pipeline.
     code: dict[str, list[str]]  # Label of an installed file -> its path where doit runs, and its sha256.
     programs: dict[str, str]  # A name on PATH or a path -> sha256, or `absent`.
-    declared: dict[str, str] | None  # What the stage type's `tools` hook gave, if it has one.
+    declared: dict[str, str]  # What the stage type's `tools` hook gave.
 
 
 def _host() -> dict[str, str]:
@@ -35,7 +35,7 @@ def _host() -> dict[str, str]:
 def this_host(plan: Plan) -> Toolchain:
     """What holds for every task of a plan."""
     packages = {name: version for code in plan.code.values() for name, version in code["packages"].items()}
-    return {"host": _host(), "packages": packages, "code": {}, "programs": {}, "declared": None}
+    return {"host": _host(), "packages": packages, "code": {}, "programs": {}, "declared": {}}
 
 
 def _version(distribution: str) -> str:

@@ -69,7 +69,7 @@ class _Bench:
             return
         with self.store.open_blob(ref) as blob:
             found = json.load(blob)
-        for name in (name for name in wanted | found if found.get(name) != wanted.get(name, found.get(name))):
+        for name in (name for name in wanted if found.get(name) != wanted[name]):
             here, there = found.get(name, "absent"), wanted[name]
             yield f"its {name} differs" if "sha256:" in there else f"its {name} is {here}, not {there}"
 
@@ -83,8 +83,7 @@ class _Bench:
             return {"trouble": warnings[0]} if warnings else {"damaged": True}
         for path, ref in parcel["files"].items():
             self.store.copy_out(ref, self.root / path)
-        declared = toolchain["declared"]
-        if declared is not None and (refused := list(self._declared(job, declared))):
+        if toolchain["declared"] and (refused := list(self._declared(job, toolchain["declared"]))):
             return {"refused": refused}
         if gone.is_set():
             return {}
