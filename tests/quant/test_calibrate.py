@@ -45,6 +45,24 @@ def test_range_that_the_reader_ignores_is_not_paid_for(tmp_path):
     assert -3.3 < found["d"].range[0] <= -3
 
 
+def test_what_only_a_concat_reads_is_put_on_its_grid_at_once(tmp_path):
+    source = model(
+        """(float[2,4] x) => (float[2,8] y) {
+            a = MatMul(x, w) r = Relu(a) b = Add(x, x) y = Concat<axis = 1>(r, b)
+        }""",
+        w=noise(4, 4),
+    )
+    quantized = fast(source, tmp_path)
+    assert len({grids(quantized)[name] for name in "arby"}) == 1
+    assert sqnr_db(source, quantized, feeds_for(source, 6)) > 40
+
+
+def test_whole_numbers_stay_whole(tmp_path):
+    source = model("(int64[4] n) => (int64[4] m) { f = Cast<to = 1>(n) m = Cast<to = 7>(f) }")
+    feeds = [{"n": np.array([-3, 1, 7, 100])}]
+    assert run(fast(source, tmp_path, feeds, precision="w8a8"), feeds)[0].tolist() == [-3, 1, 7, 100]
+
+
 def test_a_huge_mask_does_not_take_the_range_from_a_softmax(tmp_path):
     source = model(
         "(float[4,8] x) => (float[4,8] y) { z = Where(keep, x, huge) y = Softmax(z) }",

@@ -95,19 +95,25 @@ def _holds_zero(net: Net, clip: NodeProto) -> bool:
     return low <= 0 <= high
 
 
-def _fresh_grid(net: Net, scheme: Scheme, measured: Measured, name: str, bits: int) -> Grid:
-    # What only a Concat reads goes on that one's grid at once, so it is rounded once and not twice.
-    # What only a Relu or a reshape reads does too, if the user gave that grid.
+def _grid_owner(net: Net, scheme: Scheme, name: str, bits: int) -> str:
+    """The tensor whose grid this one should take, so that it is rounded once and needs no Convert.
+
+    That is a Concat, or a tensor that the user has pinned, if only ops that keep a grid lie on the way there.
+    """
+    owner = name
     while not scheme.is_pinned(name) and (reader := net.only_reader(name)):
-        result = reader.output[0]
-        follows = reader.op_type == "Concat" or (
-            _inherits(net, reader)
-            and (reader.op_type in ops.RESHAPES or ops.clip_bounds(net, reader))
-            and (scheme.is_pinned(result) or name not in measured.ranges)
-        )
-        if not follows or scheme.of(reader).activations != bits:
+        is_concat = reader.op_type == "Concat"
+        passes_on = _inherits(net, reader) and reader.input[0] == name and len(reader.output) == 1
+        if not (is_concat or passes_on) or scheme.of(reader).activations != bits:
             break
-        name = result
+        name = reader.output[0]
+        if is_concat or scheme.is_pinned(name):
+            owner = name
+    return owner
+
+
+def _fresh_grid(net: Net, scheme: Scheme, measured: Measured, name: str, bits: int) -> Grid:
+    name = _grid_owner(net, scheme, name, bits)
     if name in scheme.grids:
         return at_width(scheme.grids[name], bits)
     if name in scheme.ranges:
@@ -121,7 +127,11 @@ def _fresh_grid(net: Net, scheme: Scheme, measured: Measured, name: str, bits: i
     low, high = (min(max(end, least), greatest) for end in measured.ranges[name])
     if bits == 16 and _is_right_factor(net, name):
         return centred(max(-low, high))
-    return covering(low, high, bits)
+    grid = covering(low, high, bits)
+    if name in net.writer and ops.gives_whole_numbers(net, net.writer[name]):
+        step = 2.0 ** math.ceil(math.log2(grid.scales[0]))  # holds them exactly, for an Equal or a Cast
+        return Grid.of(grid.dtype, step, math.ceil(-min(low, 0) / step))
+    return grid
 
 
 def _is_right_factor(net: Net, name: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from htpforge.quant.assign import Grids, assign
 from htpforge.quant.equalize import Prepared
 from htpforge.quant.grid import Grid, Range, snap
-from htpforge.quant.ops import possible_range
+from htpforge.quant.ops import needs_its_peaks, possible_range
 from htpforge.quant.run import Walker
 from htpforge.samples.store import Split
 
@@ -40,7 +40,7 @@ def histograms(prepared: Prepared, grids: Grids, samples: Split) -> dict[str, Hi
     net, found = prepared.net, {}
     for name in net.activations:
         grid = grids.tensors.get(name)
-        if grid and grid.bits == 8 and name in prepared.measured.ranges and name not in net.outputs:
+        if grid and grid.bits == 8 and name in prepared.measured.ranges and not needs_its_peaks(net, name):
             low, high = prepared.measured.ranges[name]
             span = max(low, grid.range[0]), min(high, grid.range[1])
             if span[0] < span[1]:

@@ -41,11 +41,17 @@ class Grid:
         scale, zero = self._broadcast(values.ndim)
         limits = np.iinfo(self.dtype)
         highest = WEIGHT_LIMITS[16] if self.dtype == "int16" else limits.max
-        return np.clip(np.rint(values / scale) + zero, limits.min, highest).astype(self.dtype)
+        steps = np.asarray(values / scale)  # worked on in place, since an embedding table can be huge
+        np.rint(steps, out=steps)
+        steps += zero
+        return np.clip(steps, limits.min, highest, out=steps).astype(self.dtype)
 
     def dequantize(self, integers: np.ndarray) -> np.ndarray:
         scale, zero = self._broadcast(integers.ndim)
-        return np.asarray((integers - zero) * scale, np.float32)
+        values = np.array(integers, np.float32)  # as DequantizeLinear does it
+        values -= zero.astype(np.float32)
+        values *= scale.astype(np.float32)
+        return values
 
     def round(self, values: np.ndarray) -> np.ndarray:
         return self.dequantize(self.quantize(values))

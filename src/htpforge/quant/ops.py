@@ -3,7 +3,7 @@
 import math
 from enum import Enum, auto
 
-from onnx import NodeProto
+from onnx import NodeProto, helper
 
 from htpforge.quant.grid import Grid, Range
 from htpforge.quant.net import Net, attribute, operand
@@ -116,3 +116,19 @@ def telling_range(net: Net, node: NodeProto, bits: int) -> Range:
 def possible_range(net: Net, node: NodeProto) -> Range:
     """What the node can give, on any input."""
     return (0.0, 1.0) if node.op_type == "HardSigmoid" else clip_bounds(net, node) or EVERYTHING
+
+
+def gives_whole_numbers(net: Net, node: NodeProto) -> bool:
+    if node.op_type == "Cast":
+        source = net.info(node.input[0]).type.tensor_type.elem_type
+        return helper.tensor_dtype_to_np_dtype(source).kind in "biu"
+    return node.op_type in ("Floor", "Ceil", "Round", "Sign")
+
+
+def needs_its_peaks(net: Net, name: str) -> bool:
+    """Whether a tensor's extremes are what counts, however rare they are."""
+    return name in net.outputs or any(
+        node.op_type in ("Softmax", "LogSoftmax", "ArgMax", "ArgMin", "TopK", "Cast")
+        or (node.op_type in MOVES and any(needs_its_peaks(net, result) for result in node.output))
+        for node in net.readers[name]
+    )
