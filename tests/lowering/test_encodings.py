@@ -134,3 +134,31 @@ def test_a_bias_after_a_matrix_product_joins_it():
 def test_int64_inputs_become_int32_and_stay_unquantized():
     (tensor,) = lowered(op("Gather", weights(10, 4), ints(1, 5)), "w8a16").inputs
     assert (tensor.dtype, tensor.encoding, tensor.source.dtype) == (DataType.INT_32, None, "int64")
+
+
+def test_a_16_bit_convolution_has_no_mean_error():
+    kernel = rounded(weights(16, 4, 1, 1), np.full(16, 1 / 127, np.float32), np.zeros(16, np.int8), axis=0)
+    x = rounded(real(1, 4, 16, 16, low=-0.1, high=0.1), 1 / 512, np.uint16(20011))
+    model, feeds = build({"y": rounded(op("Conv", x, kernel), 1 / 65536, np.uint16(32768))}, 1)
+    error = emulate(lower(model, name="net"), feeds)[0]["y:0"] - run_float(model, feeds)[0]["y:0"]
+    unit = (
+        256 / 512 / 127
+    )  # What HTP's accumulator counts in. Rounding down alone would be off by half of it.
+    assert abs(error.mean()) < 0.2 * unit
+
+
+def test_a_pruned_channel_with_a_tiny_scale_keeps_its_bias():
+    scales = np.float32([1 / 127, 1e-13, 1 / 127, 1e-13])
+    kernel = op(
+        "DequantizeLinear", (weights(4, 3, 3, 3) * 127).astype(np.int8), scales, np.zeros(4, np.int8), axis=0
+    )
+    cases = {
+        str(steps): rounded(
+            op("Conv", rounded(real(1, 3, 6, 6), 4 / steps, middle), kernel, weights(4) * 4),
+            32 / steps,
+            middle,
+        )
+        for steps, middle in ((256, np.uint8(128)), (65536, np.uint16(32768)))
+    }
+    model, feeds = build(cases)
+    assert min(sqnr_db(run_float(model, feeds), emulate(lower(model, name="net"), feeds)).values()) > 33

@@ -72,6 +72,7 @@ LOGIC = {
     "integer sum": op("ReduceSum", ints(3, 8), [1]),
     "integer maximum": op("ReduceMax", ints(3, 8), [1]),
     "any": op("ReduceMax", flags(9, 2), [1]),
+    "integers of rank 5": op("Transpose", ints(2, 3, 2, 3, 2)),
     "integer cumsum": op("CumSum", ints(1, 8), np.int64(1)),
     **{
         f"{kind} {name}": case

@@ -8,10 +8,10 @@ import numpy as np
 from htpforge.qnn.graph import Role, Tensor
 from htpforge.qnn.lowering.draft import Draft
 from htpforge.qnn.lowering.formats import FP16, Format, Unsupported, plain_format
-from htpforge.qnn.lowering.layouts import Layout, axis_order, stored_shape
+from htpforge.qnn.lowering.layouts import MAX_RANK, Layout, axis_order, stored_shape
 from htpforge.qnn.lowering.model import Model, Step
 from htpforge.qnn.lowering.values import Activation, Constant, Value, format_of
-from htpforge.qnn.lowering.views import Run, Shape, View, inverse, transposes
+from htpforge.qnn.lowering.views import MAX_TENSOR_RANK, Run, Shape, View, inverse, transposes
 
 MAX = 10
 """ElementWiseBinary's operation."""
@@ -149,7 +149,7 @@ class Builder:
         """A tensor of any shape whose elements lie in the value's order."""
         x = self.settled(x)
         tensor = x.tensor
-        for shape, perm in transposes(tensor.shape, x.view):
+        for shape, perm in transposes(tensor.shape, x.view, MAX_TENSOR_RANK if x.is_real else MAX_RANK):
             moved = tuple(shape[axis] for axis in perm)
             tensor = self._derive("Transpose", self._reshape(tensor, shape), moved, perm=perm)
         self._ordered[id(x.tensor), x.view.runs] = tensor

@@ -71,20 +71,20 @@ def inverse(perm: Sequence[int]) -> Shape:
     return tuple(perm.index(axis) for axis in range(len(perm)))
 
 
-def transposes(stored: Shape, view: View) -> list[tuple[Shape, Shape]]:
+def transposes(stored: Shape, view: View, most_axes: int) -> list[tuple[Shape, Shape]]:
     """The (shape to reshape to, permutation) steps that put a buffer of shape `stored` in the view's order.
 
-    It is one step unless that would pass HTP's rank limit, and it spares a Reshape on either side if it can.
+    It is one step unless that would need more than `most_axes`, and it spares a Reshape on either side if it can.
     """
     if view.is_dense:
         return []
     for shape in (stored, tuple(view.shape[axis] for axis in view.memory_order())):
-        if len(shape) <= MAX_TENSOR_RANK and (perm := _permutation(shape, view)):
+        if len(shape) <= most_axes and (perm := _permutation(shape, view)):
             return [(shape, perm)]
     held = sorted(view.runs, key=lambda run: -run[1])
     steps: list[tuple[Shape, Shape]] = []
     done = 0
-    while len(held) - max(done - 1, 0) > MAX_TENSOR_RANK:  # Bring one run forward at a time.
+    while len(held) - max(done - 1, 0) > most_axes:  # Bring one run forward at a time.
         at = held.index(view.runs[done])
         if at > done:
             parts = (held[:done], held[done:at], held[at : at + 1], held[at + 1 :])

@@ -1,11 +1,19 @@
 """Weights and biases in the encodings that HTP's convolutions and matrix products take."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from htpforge.qnn.graph import DataType, Encoding, Tensor
 from htpforge.qnn.lowering.builder import Builder, constant_format
 from htpforge.qnn.lowering.formats import FP16, LARGEST_FACTOR, Format, Unsupported
-from htpforge.qnn.lowering.values import Constant, Value
+from htpforge.qnn.lowering.values import Constant, Value, format_of
+
+FINEST_PRODUCT = 2**-22
+"""Of input scale * weight scale, in steps of the output."""
+
+LARGEST_BIAS = 1.5 * 2**30
+"""In steps of the product. It leaves the 32-bit accumulator some room."""
 
 
 def weighted_format(g: Builder, x: Value, w: Value) -> Format:
@@ -19,8 +27,49 @@ def weighted_format(g: Builder, x: Value, w: Value) -> Format:
     return format.with_bits(16) if format.is_quantized and wide_weights else format
 
 
-def weight(g: Builder, w: Value, axis: int, format: Format) -> Tensor:
-    """`w` is in QNN's layout already, with its output channels on `axis`."""
+def layer_inputs(
+    g: Builder, data: Tensor, w: Value, b: Value | None, axis: int, channels: int, format: Format
+) -> list[Tensor]:
+    """A layer's data, weights and bias. `w` is in QNN's layout, with its output channels on `axis`."""
+    if isinstance(w, Constant) and format.is_quantized:
+        w = _audible(w, b, axis, format_of(data).scale, format)
+    weights = _weight(g, w, axis, format)
+    biases = bias(g, b, data, weights, channels)
+    if format.is_fixed_16 and weights.data is not None and weights.shape[axis] == channels:
+        biases = _centred(g, biases, data, weights, axis)
+    return [data, weights, biases]
+
+
+def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output: Format) -> Constant:
+    """Weights whose scales are not so fine, as a pruned channel's can be, that HTP's arithmetic overflows."""
+    assert w.scale is not None
+    if w.data.itemsize > 1 or w.scale.size not in (1, w.shape[axis]):
+        return w
+    sizes = np.abs(b.values.astype(np.float64)).ravel() if isinstance(b, Constant) else np.zeros(1)
+    sizes = sizes.reshape(w.scale.shape) if sizes.size == w.scale.size else sizes.max()
+    least = np.maximum(output.scale * FINEST_PRODUCT, sizes / LARGEST_BIAS) / input_scale
+    if (w.scale >= least).all():
+        return w
+    scale = np.maximum(w.scale, least).astype(np.float32)
+    return replace(w, data=(np.rint(w.values / scale) + w.zero_point).astype(w.data.dtype), scale=scale)
+
+
+def _centred(g: Builder, biases: Tensor, data: Tensor, weights: Tensor, axis: int) -> Tensor:
+    """The bias that cancels the mean error of a layer with 16-bit activations.
+
+    HTP counts in units of 2^(weight bits) products. It rounds the products' sum down and the bias towards zero,
+    and rounds the share of the input's zero point by itself. Left alone, those errors add up over the layers.
+    """
+    assert biases.data is not None and weights.data is not None and weights.encoding is not None
+    unit = 2**weights.dtype.bits
+    rows = np.moveaxis(weights.data, axis, 0).reshape(weights.shape[axis], -1)
+    sums = rows.sum(axis=1, dtype=np.int64) + rows.shape[1] * weights.encoding.offsets[0]
+    share = format_of(data).offset * sums / unit
+    steps = unit * np.rint(biases.data / unit + 0.5 + share - np.rint(share))
+    return g.draft.constant(biases.name, steps.clip(-(2**31), 2**31 - 1), biases.dtype, biases.encoding)
+
+
+def _weight(g: Builder, w: Value, axis: int, format: Format) -> Tensor:
     if not format.is_quantized:
         return g.dense(w, format)
     if not isinstance(w, Constant):

@@ -1,5 +1,6 @@
 """Activation functions."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -60,9 +61,17 @@ def sigmoid(g: Builder, x: Value) -> Value:
 
 @lowers("Tanh", to="ElementWiseNeuron")
 def tanh(g: Builder, x: Value) -> Value:
-    """At 16 bits HTP fixes the output's scale at 1/32768."""
+    """At 16 bits HTP fixes the output's scale at 1/32768. There its own can be wrong after a matrix product,
+    so that is 2 sigmoid(2x) - 1."""
     format = g.result_format(x)
-    return neuron(g, TANH, x, Format.fixed(16, 2**-15, -(2**15)) if format.is_fixed_16 else format)
+    if not format.is_fixed_16:
+        return neuron(g, TANH, x, format)
+    x, format = g.activation(x, format), Format.fixed(16, 2**-15, -(2**15))
+    if g.draft.makers.get(id(x.tensor)) not in ("FullyConnected", "MatMul"):
+        return neuron(g, TANH, x, format)
+    doubled = binary(g, "Add", x, x, replace(x.format, scale=2 * x.format.scale))
+    half = neuron(g, SIGMOID, doubled, _unit_interval(format))
+    return binary(g, "Sub", binary(g, "Add", half, half, Format.fixed(16, 2**-15, 0)), number(1.0), format)
 
 
 def _coarse(g: Builder, x: Value, format: Format, finest: float) -> Activation:

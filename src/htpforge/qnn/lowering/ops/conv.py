@@ -12,7 +12,7 @@ from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
 from htpforge.qnn.lowering.views import Shape
-from htpforge.qnn.lowering.weights import bias, weight, weighted_format
+from htpforge.qnn.lowering.weights import layer_inputs, weighted_format
 
 LARGEST_SPARSE_DEPTHWISE = 7
 """With a larger kernel, HTP's depthwise convolution can be wrong if it has a stride or dilation."""
@@ -141,5 +141,7 @@ def convolve(
     **params: object,
 ) -> Value:
     format, layout = weighted_format(g, x, kernel), channel_last(len(x.shape))
-    data, weights = g.place(x, layout, format), weight(g, kernel, len(kernel.shape) - 1, format)
-    return g.op(type, [data, weights, bias(g, b, data, weights, g.shape[1])], layout, format, shape, **params)
+    data, last = g.place(x, layout, format), len(kernel.shape) - 1
+    return g.op(
+        type, layer_inputs(g, data, kernel, b, last, g.shape[1], format), layout, format, shape, **params
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, INT32, Unsupported
-from htpforge.qnn.lowering.layouts import in_order
+from htpforge.qnn.lowering.layouts import Layout, in_order
 from htpforge.qnn.lowering.ops.elementwise import binary, number, select
 from htpforge.qnn.lowering.ops.reductions import reduced
 from htpforge.qnn.lowering.ops.shapes import cut, look_up, take
@@ -32,7 +32,7 @@ def gather_elements(g: Builder, x: Value, indices: Value, *, axis: int = 0) -> V
         g, _table(g, x), {other: range(size) for other, size in enumerate(indices.shape) if other != axis}
     )
     format, indices = g.activation(x).format, _wrapped(g, indices, [x.shape[axis]])
-    return g.op("GatherElements", [x, indices], in_order(range(len(x.shape))), format, axis=axis)
+    return g.op("GatherElements", [x, indices], _around(axis, len(x.shape)), format, axis=1)
 
 
 @lowers("GatherND", to="Gather ElementWiseBinary ReduceSum")
@@ -98,6 +98,10 @@ def triangle(g: Builder, x: Value, k: Value | None = None, *, upper: int = 1) ->
     if g.wanted == BOOL:
         return binary(g, "And", x, Constant("triangle", kept), BOOL)
     return select(g, Constant("triangle", kept), x, number(0.0 if x.is_real else 0), g.result_format(x))
+
+
+def _around(axis: int, rank: int) -> Layout:
+    return (tuple(range(axis)), (axis,), tuple(range(axis + 1, rank)))
 
 
 def _table(g: Builder, x: Value) -> Activation:

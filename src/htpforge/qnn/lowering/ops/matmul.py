@@ -11,7 +11,7 @@ from htpforge.qnn.lowering.ops.elementwise import binary, number
 from htpforge.qnn.lowering.ops.shapes import repeated
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, with_rank
-from htpforge.qnn.lowering.weights import bias, second_factor, weight, weighted_format
+from htpforge.qnn.lowering.weights import layer_inputs, second_factor, weighted_format
 
 
 @lowers("MatMul", to="FullyConnected MatMul")
@@ -81,8 +81,7 @@ def dense_layer(g: Builder, x: Value, w: Value, b: Value | None, format: Format)
         # Between two reshapes that undo each other, HTP would add the bias along the wrong axis.
         rows = g.read(data, layout, x.shape)
         return binary(g, "Add", dense_layer(g, rows, w, None, format), b, format)
-    weights = weight(g, g.transpose(w, [1, 0]), 0, format)
-    inputs = [data, weights, bias(g, b, data, weights, w.shape[1])]
+    inputs = layer_inputs(g, data, g.transpose(w, [1, 0]), b, 0, w.shape[1], format)
     return g.op("FullyConnected", inputs, layout, format, (*x.shape[:-1], w.shape[1]))
 
 

@@ -8,6 +8,7 @@ from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import Layout, arrange
+from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value, known
 from htpforge.qnn.lowering.weights import bias, second_factor
@@ -49,7 +50,7 @@ def group_norm(
     return _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=num_groups)
 
 
-@lowers("BatchNormalization", to="Batchnorm")
+@lowers("BatchNormalization", to="Batchnorm ElementWiseBinary")
 def batch_norm(
     g: Builder,
     x: Value,
@@ -62,13 +63,21 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Value:
-    """For inference only."""
+    """For inference only. At 16 bits it is a product and a sum, which every chip has."""
     if training_mode:
         raise Unsupported("it is in training mode")
     gain = known(scale, "scale") / np.sqrt(known(variance, "variance").astype(np.float64) + epsilon)
     offset = known(shift, "bias") - known(mean, "mean") * gain
-    parts = Constant(f"{g.step.name}_scale", gain), Constant(f"{g.step.name}_bias", offset)
-    return _normalize(g, "Batchnorm", x, _image(x), *parts)
+    gains, offsets = Constant(f"{g.step.name}_scale", gain), Constant(f"{g.step.name}_bias", offset)
+    format = g.result_format(x)
+    if not format.is_fixed_16:
+        return _normalize(g, "Batchnorm", x, _image(x), gains, offsets)
+    low, high = format.bounds
+    column = [len(gain), *[1] * (len(x.shape) - 2)]
+    scaled = binary(
+        g, "Mul", x, gains.reshaped(column), format.spanning(low - offset.max(), high - offset.min())
+    )
+    return binary(g, "Add", scaled, offsets.reshaped(column), format)
 
 
 @lowers("LpNormalization", to="L2Norm")
@@ -119,7 +128,9 @@ def _normalize(
 ) -> Value:
     assert scale is not None
     format = g.result_format(x, scale)
-    data, gains = g.place(x, layout, format), g.dense(second_factor(g, scale, format))
+    is_narrow = isinstance(scale, Constant) and scale.data.itemsize == 1 and np.size(scale.scale) == 1
+    gain = second_factor(g, scale, format.with_bits(8) if is_narrow else format)  # 16-bit gains need v73.
+    data, gains = g.place(x, layout, format), g.dense(gain)
     return g.op(
         type, [data, gains, bias(g, shift, data, gains, scale.shape[0])], layout, format, g.shape, **params
     )

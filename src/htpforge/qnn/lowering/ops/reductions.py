@@ -88,9 +88,9 @@ def top_k(
 def cumulative_sum(g: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     along = int(known(axis, "axis").item()) % len(x.shape)
     flip = {along: range(x.shape[along])[:: -1 if reverse else 1]}
-    x, format = cut(g, x, flip), g.result_format(x)
+    x, format = cut(g, x, flip), g.result_format(x).with_bits(16)  # HTP's 8-bit sums go wrong.
     if exclusive:
         x = cut(g, padded(g, x, {along: (1, 0)}, "constant"), {along: range(x.shape[along])})
-    layout = arrange([x], last=[along])  # Along any other axis, HTP's 8-bit sums are wrong.
+    layout = arrange([x], last=[along])
     sums = g.op("CumulativeSum", [x], layout, format, axis=len(layout) - 1, exclusive=False, reverse=False)
     return cut(g, sums, flip)
