@@ -4,9 +4,12 @@ import runpy
 
 import pytest
 
+from htpforge.qnn.emulator import emulate
+from htpforge.qnn.lowering import lower
 from htpforge.qnn.lowering.registry import LOWERINGS
+from htpforge.qnn.narrow import with_narrow_factors
 from support import REPO
-from support.lowering import PRECISIONS, build, on_emulator
+from support.lowering import PRECISIONS, build, on_emulator, quantized, run_float, sqnr_db
 from support.lowering_cases import FAMILIES
 
 LEAST_DB = {"w8a8": 30, "w8a16": 40, "w16a16": 55, "fp16": 45}
@@ -37,6 +40,15 @@ def test_layers_with_16_bit_weights_agree_with_onnx_runtime(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ops_agree_with_onnx_runtime_in_the_sources_layout(family):
     check(family, "w8a16", "source")
+
+
+def test_with_narrow_factors_16_bit_products_run_on_a_chip_before_v73():
+    cases = {name: FAMILIES["products"][name] for name in ("heads", "transposed second", "constant batch")}
+    model, feeds = build(
+        cases | {"norm": FAMILIES["norms"]["layer"], "batch norm": FAMILIES["norms"]["batch"]}
+    )
+    graph = with_narrow_factors(lower(quantized(model, feeds, "w8a16"), name="cases"))
+    assert min(sqnr_db(run_float(model, feeds), emulate(graph, feeds, soc="QCS6490")).values()) > 35
 
 
 def test_every_lowered_op_has_a_case():

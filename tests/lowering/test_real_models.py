@@ -92,7 +92,6 @@ def test_pipers_text_encoder_reaches_20_db():
     feeds = list(map(encoded, PHRASES))
     graph = lower(quantized(model, feeds[:-2], "w8a16"), name="encoder")
     found = sqnr_db(run_float(model, feeds[-2:]), emulate(graph, feeds[-2:]))
-    print(found, len(graph.nodes))  # TMP
     assert min(found.values()) >= 20
     assert op_types(graph).count("Transpose") <= 24  # Four a layer; Qualcomm's converter leaves 30.
 

@@ -74,7 +74,7 @@ def inverse(perm: Sequence[int]) -> Shape:
 def transposes(stored: Shape, view: View, most_axes: int) -> list[tuple[Shape, Shape]]:
     """The (shape to reshape to, permutation) steps that put a buffer of shape `stored` in the view's order.
 
-    It is one step unless that would need more than `most_axes`, and it spares a Reshape on either side if it can.
+    It is one step unless that needs more than `most_axes`. It spares a Reshape on either side if it can.
     """
     if view.is_dense:
         return []

@@ -57,8 +57,8 @@ def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output
 def _centred(g: Builder, biases: Tensor, data: Tensor, weights: Tensor, axis: int) -> Tensor:
     """The bias that cancels the mean error of a layer with 16-bit activations.
 
-    HTP counts in units of 2^(weight bits) products. It rounds the products' sum down and the bias towards zero,
-    and rounds the share of the input's zero point by itself. Left alone, those errors add up over the layers.
+    HTP counts in units of 2^(weight bits) products. It rounds the products' sum down, the bias towards zero,
+    and the share of the input's zero point by itself. Left alone, those errors add up over the layers.
     """
     assert biases.data is not None and weights.data is not None and weights.encoding is not None
     unit = 2**weights.dtype.bits
