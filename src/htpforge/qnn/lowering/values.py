@@ -56,6 +56,10 @@ class Constant:
         return self.scale is not None or self.data.dtype.kind == "f"
 
     @property
+    def has_one_scale(self) -> bool:
+        return self.scale is not None and self.scale.size == 1
+
+    @property
     def values(self) -> np.ndarray:
         if self.scale is None:
             return self.data

@@ -46,8 +46,8 @@ def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output
     if w.data.itemsize > 1 or w.scale.size not in (1, w.shape[axis]):
         return w
     sizes = np.abs(b.values.astype(np.float64)).ravel() if isinstance(b, Constant) else np.zeros(1)
-    sizes = sizes.reshape(w.scale.shape) if sizes.size == w.scale.size else sizes.max()
-    least = np.maximum(output.scale * FINEST_PRODUCT, sizes / LARGEST_BIAS) / input_scale
+    largest = sizes.reshape(w.scale.shape) if sizes.size == w.scale.size else sizes.max()
+    least = np.maximum(output.scale * FINEST_PRODUCT, largest / LARGEST_BIAS) / input_scale
     if (w.scale >= least).all():
         return w
     scale = np.maximum(w.scale, least).astype(np.float32)

@@ -128,7 +128,7 @@ def _normalize(
 ) -> Value:
     assert scale is not None
     format = g.result_format(x, scale)
-    is_narrow = isinstance(scale, Constant) and scale.data.itemsize == 1 and np.size(scale.scale) == 1
+    is_narrow = isinstance(scale, Constant) and scale.has_one_scale and scale.data.itemsize == 1
     gain = second_factor(g, scale, format.with_bits(8) if is_narrow else format)  # 16-bit gains need v73.
     data, gains = g.place(x, layout, format), g.dense(gain)
     return g.op(

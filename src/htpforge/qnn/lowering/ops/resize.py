@@ -149,6 +149,8 @@ def grid_sample(
     if len(x.shape) != 4 or mode not in GRID_MODES:
         raise Unsupported("HTP samples 2-D images only, in linear or nearest mode")
     format = g.result_format(x, grid)
+    if format.is_fixed_16 and align_corners and min(x.shape[2:]) == 1:
+        raise Unsupported("at 16 bits, HTP cannot align the corners of an image that is one pixel wide")
     params = {
         "align_corners": bool(align_corners),
         "mode": GRID_MODES[mode],
