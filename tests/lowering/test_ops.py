@@ -17,8 +17,8 @@ HELPERS = {"Reshape", "Transpose", "Convert", "Quantize", "Dequantize", "Cast"}
 HELPERS |= {"StridedSlice", "Concat", "Tile", "ElementWiseBinary", "ElementWiseUnary"}
 
 
-def check(family, precision, io_layout="channel_last"):
-    graph, found = on_emulator(FAMILIES[family], precision, io_layout)
+def check(cases, precision, io_layout="channel_last"):
+    graph, found = on_emulator(cases, precision, io_layout)
     assert {name: round(db) for name, db in found.items() if db < LEAST_DB[precision]} == {}
     emitted = {(node.origin.split()[0], node.type) for node in graph.nodes if node.type not in HELPERS}
     assert {(op, type) for op, type in emitted if type not in LOWERINGS[op].qnn_ops} == set()
@@ -27,19 +27,20 @@ def check(family, precision, io_layout="channel_last"):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ops_agree_with_onnx_runtime(family, precision):
-    check(family, precision)
+    check(FAMILIES[family], precision)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["convolutions", "products"])
 def test_layers_with_16_bit_weights_agree_with_onnx_runtime(family):
-    check(family, "w16a16")
+    lacking = ("3-d", "dilated", "1-d")  # The last is dilated too.
+    check({name: case for name, case in FAMILIES[family].items() if name not in lacking}, "w16a16")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ops_agree_with_onnx_runtime_in_the_sources_layout(family):
-    check(family, "w8a16", "source")
+    check(FAMILIES[family], "w8a16", "source")
 
 
 def test_with_narrow_factors_16_bit_products_run_on_a_chip_before_v73():

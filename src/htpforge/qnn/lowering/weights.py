@@ -10,7 +10,7 @@ from htpforge.qnn.lowering.formats import FP16, LARGEST_FACTOR, Format, Unsuppor
 from htpforge.qnn.lowering.values import Constant, Value, format_of
 
 FINEST_PRODUCT = 2**-22
-"""Of input scale * weight scale, in steps of the output."""
+"""Of input scale * weight scale, in steps of the output, for 8-bit weights."""
 
 LARGEST_BIAS = 1.5 * 2**30
 """In steps of the product. It leaves the 32-bit accumulator some room."""
@@ -43,11 +43,12 @@ def layer_inputs(
 def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output: Format) -> Constant:
     """Weights whose scales are not so fine, as a pruned channel's can be, that HTP's arithmetic overflows."""
     assert w.scale is not None
-    if w.data.itemsize > 1 or w.scale.size not in (1, w.shape[axis]):
+    if w.data.itemsize > 2 or w.scale.size not in (1, w.shape[axis]):
         return w
     sizes = np.abs(b.values.astype(np.float64)).ravel() if isinstance(b, Constant) else np.zeros(1)
     largest = sizes.reshape(w.scale.shape) if sizes.size == w.scale.size else sizes.max()
-    least = np.maximum(output.scale * FINEST_PRODUCT, largest / LARGEST_BIAS) / input_scale
+    finest = FINEST_PRODUCT / 256 ** (w.data.itemsize - 1)
+    least = np.maximum(output.scale * finest, largest / LARGEST_BIAS) / input_scale
     if (w.scale >= least).all():
         return w
     scale = np.maximum(w.scale, least).astype(np.float32)

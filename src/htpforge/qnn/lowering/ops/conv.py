@@ -32,7 +32,8 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    """1-D, 2-D and 3-D, grouped or depthwise. A 1-D convolution runs with a height of 1."""
+    """1-D, 2-D and 3-D, grouped or depthwise. A 1-D convolution runs with a height of 1.
+    With 16-bit weights, HTP has no 3-D form, and a dilated one is only as exact as with 8."""
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     count = len(window.kernel)
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
@@ -60,7 +61,8 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         window = Window([3, 3], window.strides, [1, 1], [(a + 1, z + 1) for a, z in window.pads])
     if is_large:
         kernel, window = _dilated(kernel, window.dilations), replace(window, dilations=[1, 1])
-    if not (is_large and is_strided):
+    is_lopsided = max(window.strides) > 2 and len(set(window.strides)) > 1  # HTP may find no kernel for it.
+    if not (is_large and is_strided) and not is_lopsided:
         return convolve(g, "DepthWiseConv2d", x, kernel, b, **window.params)
     sizes = [
         n + sum(pads) - k + 1 for n, pads, k in zip(spatial(x.shape), window.pads, kernel.shape, strict=False)
