@@ -49,6 +49,7 @@ TRAPS = {
     "mish of a wide range": op("Mish", real(2, 32, low=-100.0, high=100.0)),
     "gather of short rows": op("Gather", real(3, 16, 16), ints(70, high=15), axis=1),
     "tanh of a product": op("Tanh", op("MatMul", real(16, 8), weights(8, 8))),
+    "wide dilation in a row": op("Conv", real(1, 8, 128), weights(8, 8, 7), dilations=[12], pads=[36, 36]),
     "small embedding": op("Gather", weights(64, 8), ints(2, 20, high=63)),
     "large strided depthwise": op(
         "Conv", op("Tanh", real(1, 2, 8, 14)), weights(2, 1, 9, 9), group=2, strides=[2, 2], pads=[4] * 4

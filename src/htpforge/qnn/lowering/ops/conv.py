@@ -43,12 +43,19 @@ def conv(
 
 
 def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int) -> Value:
-    is_row = len(window.kernel) == 2 and spatial(x.shape)[0] == 1
-    if is_row and 8 * max(window.pads[1]) > x.shape[-1] and weighted_format(g, x, kernel) == FP16:
-        # HTP folds one row into eight, and goes wrong if its own padding is wider than those.
-        x = padded(g, x, {len(x.shape) - 1: window.pads[1]}, "constant")
-        window = replace(window, pads=[window.pads[0], (0, 0)])
-    return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
+    last, width = len(x.shape) - 1, x.shape[-1]
+    reach = (window.kernel[-1] - 1) * window.dilations[-1]
+    is_folded = len(window.kernel) == 2 and spatial(x.shape)[0] == 1 and width % 8 == 0
+    if not (
+        is_folded and 8 * max(*window.pads[-1], reach // 2) > width and weighted_format(g, x, kernel) == FP16
+    ):
+        return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
+    # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. So it gets longer.
+    shape = (*g.shape[:-1], (width + sum(window.pads[-1]) - reach) // window.strides[-1] + 1)
+    longer = convolve(
+        g, "Conv2d", padded(g, x, {last: (0, 1)}, "constant"), kernel, b, shape, group=group, **window.params
+    )
+    return cut(g, longer, {last: range(g.shape[-1])})
 
 
 def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window) -> Value:
