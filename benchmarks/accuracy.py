@@ -3,7 +3,7 @@
     python benchmarks/accuracy.py [--models rec det cls ori] [--precisions w8a8 w8a16 auto]
 
 Both routes calibrate on the same three quarters of the images (the real ones, and rendered text), and are
-scored on the rest against their own float model. `auto` has a target of 30 dB and 8-bit weights.
+scored on the rest against their own float model. `auto` has a target of 30 dB and may widen weights.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from htpforge.qnn.emulator import Emulator
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import Split, read_samples
 
+AUTO = {"target_sqnr_db": 30, "max_weight_bits": 16}
 Score = dict[str, Any]
 
 
@@ -77,7 +78,8 @@ def theirs(name: str, precision: str, repo: Path) -> Score:
 def job(route: str, name: str, precision: str, recipe: str, held_out: int, work: Path) -> Score:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the QNN libraries print as they go
     repo = work / f"{route}-{name}-{precision}"
-    ocr.write_repo(repo, ocr.MODELS[name], 4 * held_out, {"precision": precision, "recipe": recipe})
+    options = {"precision": precision, "recipe": recipe} | (AUTO if precision == "auto" else {})
+    ocr.write_repo(repo, ocr.MODELS[name], 4 * held_out, options)
     found = (ours if route == "ours" else theirs)(name, precision, repo)
     os.write(2, f"{route} {name} {precision}: {found['db']:.1f} dB\n".encode())
     return found

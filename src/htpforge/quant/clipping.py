@@ -8,7 +8,7 @@ import numpy as np
 from htpforge.quant.assign import Grids, assign
 from htpforge.quant.equalize import Prepared
 from htpforge.quant.grid import Grid, Range, snap
-from htpforge.quant.ops import needs_its_peaks, possible_range
+from htpforge.quant.ops import is_pooled, needs_its_peaks, possible_range
 from htpforge.quant.run import Walker
 from htpforge.samples.store import Split
 
@@ -39,7 +39,7 @@ class Histogram:
 def histograms(prepared: Prepared, grids: Grids, samples: Split) -> dict[str, Histogram]:
     net, found = prepared.net, {}
     for name in net.activations:
-        grid = grids.tensors.get(name)
+        grid = None if is_pooled(net, name) else grids.tensors.get(name)
         if grid and grid.bits == 8 and name in prepared.measured.ranges and not needs_its_peaks(net, name):
             low, high = prepared.measured.ranges[name]
             span = max(low, grid.range[0]), min(high, grid.range[1])
@@ -97,11 +97,12 @@ def aligned(prepared: Prepared) -> Prepared:
 
 
 def with_headroom(prepared: Prepared) -> Prepared:
-    """Widen the ranges of 16-bit activations: they can spare a bit, and new inputs pass old extremes."""
+    """New inputs pass old extremes. A 16-bit tensor can spare a bit for that, and a pooled one has to."""
     net, ranges = prepared.net, dict(prepared.measured.ranges)
     for name, (low, high) in ranges.items():
         users = [net.writer[name], *net.readers[name]] if name in net.writer else []
-        if users and all(prepared.scheme.of(node).activations == 16 for node in users):
+        is_wide = all(prepared.scheme.of(node).activations == 16 for node in users)
+        if users and (is_wide or (is_pooled(net, name) and not needs_its_peaks(net, name))):
             least, greatest = possible_range(net, users[0])
             ranges[name] = min(low, max(low * HEADROOM, least)), max(high, min(high * HEADROOM, greatest))
     return replace(prepared, measured=replace(prepared.measured, ranges=ranges))

@@ -11,6 +11,7 @@ from htpforge.quant.channels import FIXED, Channels, find_strands, is_scalable_n
 from htpforge.quant.grid import snap, symmetric
 from htpforge.quant.linear import Linear
 from htpforge.quant.net import Net, operand
+from htpforge.quant.ops import is_pooled
 from htpforge.quant.ranges import Measured
 from htpforge.quant.scheme import Scheme
 
@@ -81,7 +82,7 @@ def _gains(
             continue
         if not ((reader := net.only_reader(name)) and reader.op_type == "Concat"):
             np.maximum.at(shares, strands, peaks / peaks.max())
-        if plain.scheme.of(net.writer[name]).activations == 8:
+        if plain.scheme.of(net.writer[name]).activations == 8 and not is_pooled(net, name):
             np.maximum.at(wanted, strands, NARROW_GAIN)
         for node in net.readers[name]:
             if (layer := Linear.of(net, node)) and layer.groups == 1:

@@ -132,3 +132,8 @@ def needs_its_peaks(net: Net, name: str) -> bool:
         or (node.op_type in MOVES and any(needs_its_peaks(net, result) for result in node.output))
         for node in net.readers[name]
     )
+
+
+def is_pooled(net: Net, name: str) -> bool:
+    """Whether a sample gives one value for each channel of a feature map: too few to know their range."""
+    return len(net.shape(name)) > 2 and math.prod(net.shape(name)[2:]) == 1

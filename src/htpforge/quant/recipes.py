@@ -21,7 +21,9 @@ from htpforge.quant.scheme import Scheme
 from htpforge.quant.sensitivity import noise_of
 from htpforge.samples.store import Split, evenly_spaced
 
-FITTING_SAMPLES = 40
+FITTING_SAMPLES = 40, 128  # the upper limit falls from the second to the first as tensors grow
+FITTING_ELEMENTS = 2**26  # of the largest tensor, in all those samples: they wait on disk
+COUNTED_SAMPLES = 40
 CHECKING_SAMPLES = 16
 OPENED_SHARE = 0.06  # of the model's ops: how many HardSwish may become two
 
@@ -57,7 +59,10 @@ class Calibrator:
 
     def __init__(self, net: Net, scheme: Scheme, samples: Split, recipe: str, progress: Progress) -> None:
         self.net, self.samples, self.recipe, self.progress = net, samples, recipe, progress
-        self.fitting, self.spare = _divide(samples)
+        largest = max(math.prod(net.shape(name)) for name in net.types)
+        self.fitting, self.spare = _divide(
+            samples, int(np.clip(FITTING_ELEMENTS // largest, *FITTING_SAMPLES))
+        )
         axes = {}
         if recipe == "accurate":
             strands = find_strands(net, scheme, [node.name for node in net.nodes])
@@ -91,7 +96,7 @@ class Calibrator:
         samples = self.samples.spread(min(CHECKING_SAMPLES, max(len(self.samples) // 2, 4)))
         equalized = equalize(plain, self._worth_opening(plain) if may_add_ops else ())
         counted = histograms(
-            equalized, Quantized.plain(equalized).grids, self.samples.spread(FITTING_SAMPLES)
+            equalized, Quantized.plain(equalized).grids, self.samples.spread(COUNTED_SAMPLES)
         )
         choices = {
             "min-max ranges": plain,
@@ -136,11 +141,11 @@ class Calibrator:
         return candidates[best]
 
 
-def _divide(samples: Split) -> tuple[Split, Split]:
+def _divide(samples: Split, limit: int) -> tuple[Split, Split]:
     """The samples to fit weights on, and the rest. A handful are too few to divide, and serve as both."""
     if len(samples) < 5:
         return samples, samples
-    count = max(len(samples) // 5, len(samples) - FITTING_SAMPLES)
+    count = max(len(samples) // 5, len(samples) - limit)
     spare = {len(samples) - 1 - index for index in evenly_spaced(len(samples), count)}
 
     def pick(is_spare: bool) -> Split:

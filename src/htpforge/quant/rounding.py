@@ -9,7 +9,7 @@ import numpy as np
 
 BLOCK = 32
 
-REFIT_CAUTION = 15  # a refit learns from the noise of few samples, so it is damped this much more
+REFIT_CAUTION = 8  # a refit learns from the noise of few samples, so it is damped this much more
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Fit:
             self._cross -= self._mean_error * self._mean_input.swapaxes(1, 2)
         # The fewer columns there are for each weight, the less their correlations are to be trusted.
         diagonal = np.einsum("gii->gi", gram)
-        doubt = 0.003 + 0.5 * power.shape[1] / moments.count
-        self._ridge = doubt * (diagonal + 0.03 * diagonal.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
+        doubt = 0.003 + power.shape[1] / moments.count
+        self._ridge = doubt * (diagonal + 0.05 * diagonal.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
         diagonal += self._ridge
         self._gram = gram
         # With the inputs from the strongest down, gram = U U^T for an upper triangular U.
