@@ -7,7 +7,6 @@ import pytest
 from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
 from htpforge.qnn.lowering.registry import LOWERINGS
-from htpforge.qnn.narrow import with_narrow_factors
 from support import REPO
 from support.lowering import PRECISIONS, build, on_emulator, quantized, run_float, sqnr_db
 from support.lowering_cases import FAMILIES
@@ -43,12 +42,12 @@ def test_ops_agree_with_onnx_runtime_in_the_sources_layout(family):
     check(FAMILIES[family], "w8a16", "source")
 
 
-def test_with_narrow_factors_16_bit_products_run_on_a_chip_before_v73():
+def test_16_bit_products_run_on_a_chip_before_v73():
     cases = {name: FAMILIES["products"][name] for name in ("heads", "transposed second", "constant batch")}
     model, feeds = build(
         cases | {"norm": FAMILIES["norms"]["layer"], "batch norm": FAMILIES["norms"]["batch"]}
     )
-    graph = with_narrow_factors(lower(quantized(model, feeds, "w8a16"), name="cases"))
+    graph = lower(quantized(model, feeds, "w8a16"), name="cases")
     assert min(sqnr_db(run_float(model, feeds), emulate(graph, feeds, soc="QCS6490")).values()) > 35
 
 

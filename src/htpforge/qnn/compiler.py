@@ -10,6 +10,7 @@ from htpforge.errors import UserError
 from htpforge.qnn.checks import check_fits, check_graph, describe_node
 from htpforge.qnn.culprit import find_culprit
 from htpforge.qnn.graph import Graph, Scalar, Tensor
+from htpforge.qnn.narrow import with_narrow_factors
 from htpforge.qnn.process import CRASH, LibraryError, Worker
 from htpforge.qnn.socs import Target
 
@@ -33,6 +34,8 @@ def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes
     names = [graph.name for graph in graphs]
     if not names or len(set(names)) < len(names):
         raise UserError(f"A binary needs one or more graphs with different names, not {names}.")
+    if not target.soc.wide_weights:
+        graphs = [with_narrow_factors(graph) for graph in graphs]
     for graph in graphs:
         check_graph(graph)
         check_fits(graph, target.soc)

@@ -22,7 +22,7 @@ def find_libraries(sdk: str | Path | None = None) -> Path:
         raise UserError(
             f"The QNN compiler and emulator need Linux on x86-64; this host is {sys.platform} on "
             f"{platform.machine()}.",
-            "Build in a linux/amd64 container or WSL, or set HTPFORGE_SCHEDULER to use such a host.",
+            "Build in a linux/amd64 container, or in WSL.",
         )
     if sdk is not None:
         root = Path(os.path.expanduser(sdk)).absolute()

@@ -17,6 +17,7 @@ def with_narrow_factors(graph: Graph) -> Graph:
             while name in taken or f"{name}_op" in taken:
                 name += "_"
             taken |= {name, f"{name}_op"}
+            print(f"{node.origin or node.name}: this chip takes its second input in 8 bits only.")
             tensors[name] = _narrowed(wide, name)
             if wide.data is None:
                 nodes.append(Node(f"{name}_op", "Convert", [wide.name], [name], origin=node.origin))
