@@ -78,18 +78,16 @@ class _Search:
         narrow, narrow_noise = self.build((), ())
         yield narrow, narrow_noise
         wide, floor = self.build(everything, ())
-        if floor < self.goal or max_weight_bits == 16:
-            of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
         if floor < self.goal:
+            of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
             for share in TRIES:
                 yield self.build(_beyond(of_tensors, share * (self.goal - floor)), ())
         yield wide, floor
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
             sizes = {name: self.net.constants[name].size for name in of_weights}
-            for share in TRIES:
-                tensors = _beyond(of_tensors, share * self.goal / 8)
-                yield self.build(tensors, _beyond(of_weights, share * self.goal * 0.75, sizes))
+            for share in (2, *TRIES):  # a try costs little beside the bytes that it may save
+                yield self.build(everything, _beyond(of_weights, share * self.goal, sizes))
             yield self.build(everything, self.net.constants)
 
     def build(self, tensors: Collection[str], weights: Collection[str]) -> tuple[Quantized, float]:
