@@ -28,20 +28,26 @@ def widen_to_target(
 ) -> Quantized:
     """`scheme` is w8a8, but for the layers that the user has set. Those stay as they are."""
     search = _Search(calibrator, scheme, 10 ** (-(target_db + MARGIN_DB) / 10))
-    emulated: dict[int, tuple[float, Quantized]] = {}
+    emulated: dict[int, float] = {}
 
     def confirm(candidate: Quantized) -> float:
         if id(candidate) not in emulated:
-            emulated[id(candidate)] = _emulated_sqnr(calibrator, candidate), candidate
-        return emulated[id(candidate)][0]
+            emulated[id(candidate)] = _emulated_sqnr(calibrator, candidate)
+        return emulated[id(candidate)]
 
     for candidate, noise in search.candidates(max_weight_bits):
         if noise <= search.goal and confirm(candidate) >= target_db + MARGIN_DB:
             return candidate
+    # No mix has the margin. Widening that gained little in simulation is not worth its bytes.
+    tried = list(search.built.values())
+    least = min(noise for _, noise in tried)
+    for other, noise in sorted(tried, key=lambda pair: _width(pair[0])):
+        if (noise <= 2 * least or other is candidate) and confirm(other) >= target_db:
+            print(
+                f"No mix has {MARGIN_DB} dB to spare. This one simulates at {-10 * math.log10(noise):.1f} dB."
+            )
+            return other
     widest_db = confirm(candidate)
-    best_db, best = max(emulated.values(), key=lambda pair: pair[0])
-    if best_db >= target_db:
-        return best
     fixes = ["lower `target_sqnr_db`"]
     fixes += ["set `max_weight_bits: 16`"] if max_weight_bits == 8 else ["try `precision: fp16`"]
     fixes += ["use `recipe: accurate`"] if calibrator.recipe == "fast" else []
@@ -51,6 +57,10 @@ def widen_to_target(
         f"{widest_db:.1f} dB on the calibration samples.",
         f"You can {', or '.join(fixes)}.",
     )
+
+
+def _width(candidate: Quantized) -> int:
+    return sum(map(sum, candidate.prepared.scheme.layers.values()))
 
 
 def _emulated_sqnr(calibrator: Calibrator, candidate: Quantized) -> float:
@@ -111,7 +121,7 @@ class _Search:
                 f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
                 f"16-bit weights: {sqnr:.1f} dB in simulation."
             )
-            self.built[key] = candidate, 10 ** (-max(sqnr, -100) / 10)
+            self.built[key] = candidate, 10 ** (-min(max(sqnr, -100), 300) / 10)
         return self.built[key]
 
     def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:

@@ -14,7 +14,8 @@ from htpforge.samples.store import Split
 
 BINS = 1024
 VALUES = 2**15  # of each tensor, from each sample
-HEADROOM = 2
+WIDE_HEADROOM = 1.5  # no more, since the error of HTP's 16-bit sums grows with the input's step
+POOLED_HEADROOM = 2
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def with_headroom(prepared: Prepared) -> Prepared:
         users = [net.writer[name], *net.readers[name]] if name in net.writer else []
         is_wide = all(prepared.scheme.of(node).activations == 16 for node in users)
         if users and (is_wide or (is_pooled(net, name) and not needs_its_peaks(net, name))):
+            room = POOLED_HEADROOM if is_pooled(net, name) else WIDE_HEADROOM
             least, greatest = possible_range(net, users[0])
-            ranges[name] = min(low, max(low * HEADROOM, least)), max(high, min(high * HEADROOM, greatest))
+            ranges[name] = min(low, max(low * room, least)), max(high, min(high * room, greatest))
     return replace(prepared, measured=replace(prepared.measured, ranges=ranges))
