@@ -40,7 +40,7 @@ def test_a_model_is_within_3_db_of_the_standard_route_and_its_wrapper_agrees(
             "inputs": {"data": str(test_data / "images" / images)},
             "with": {"preprocess": preprocess} if preprocess else {},
         },
-        "calibrate": {"uses": "calibrate", "with": {"precision": "${matrix.precision}", "recipe": "fast"}},
+        "calibrate": {"uses": "calibrate", "with": {"precision": "${matrix.precision}"}},
         "codegen": {"uses": "qnn_codegen"},
         "compile": {"uses": "htp_compile", "with": {"soc": "SM8650"}},
         "verify": {"uses": "verify", "with": {"min_sqnr_db": -3}},
