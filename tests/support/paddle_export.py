@@ -8,9 +8,9 @@ import traceback
 from pathlib import Path
 
 import numpy as np
+import paddle
 from paddle.base.framework import OpProtoHolder, Variable
 
-import paddle
 from support.paddle_all_cases import ALL_CASES
 from support.paddle_inputs import declared_shape, feed_for
 from support.paddle_oracle import predict
