@@ -1,4 +1,5 @@
 import hashlib
+import importlib.util
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from htpforge.team.secrets import public, scrub
+from support import require
 from support.team import HOST, stored
 
 TASKS = ("first", "second", "last")
@@ -187,7 +189,7 @@ def test_a_password_or_a_token_in_a_url_is_never_shown(secret, scheme):
 
 @pytest.mark.parametrize(("disabled", "asks"), [(None, False), ("true", False), ("false", True)])
 def test_s3_takes_an_instance_role_only_when_told_to(monkeypatch, disabled, asks):
-    pytest.importorskip("s3fs")
+    require(importlib.util.find_spec("s3fs"), "install htpforge[remote]")
     from htpforge.team.remote import _s3_options
 
     env = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
