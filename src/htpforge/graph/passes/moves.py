@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from htpforge.graph.editor import Editor, Rule
 from htpforge.graph.values import Shape, array, first, made_by, permutation, shape, used_once
+from htpforge.graph.views import View, merged_runs
 
 # An order of elements as nested loops, outermost first: each one's length, and its step in the source.
 Loops = list[tuple[int, int]]
@@ -50,50 +51,22 @@ def _is_better(steps: list[Step], chain: list[ir.Node]) -> bool:
 
 def _shortest(chain: list[ir.Node]) -> list[Step] | None:
     source, target = shape(first(chain[0])), shape(chain[-1].outputs[0])
-    loops = _merged([(math.prod(source), 1)])
+    loops = list(View.dense(source).runs)
     for node in chain:
         if node.op_type == "Transpose":
-            axes = _by_axis(loops, shape(first(node)))
+            axes = View(shape(first(node)), tuple(loops)).runs_by_axis()
             if axes is None:
                 return None
-            loops = _merged([loop for axis in permutation(node) for loop in axes[axis]])
+            loops = list(merged_runs(loop for axis in permutation(node) for loop in axes[axis]))
     if len(loops) <= 1:
         return [] if source == target else [("Reshape", target)]
     if (perm := _permutation_of(source, loops, target)) is not None:
         done = tuple(source[axis] for axis in perm) == target
         return [("Transpose", perm)] if done else [("Transpose", perm), ("Reshape", target)]
-    axes = _by_axis(loops, target)
+    axes = View(target, tuple(loops)).runs_by_axis()
     if axes is not None and all(len(axis) <= 1 for axis in axes):
         return _gather([axis[0] if axis else (1, 0) for axis in axes])
     return [*_gather(loops), ("Reshape", target)] if len(loops) <= _HIGHEST_RANK else None
-
-
-def _merged(loops: Loops) -> Loops:
-    merged: Loops = []
-    for length, step in loops:
-        if merged and merged[-1][1] == length * step:
-            merged[-1] = (merged[-1][0] * length, step)
-        elif length > 1:
-            merged.append((length, step))
-    return merged
-
-
-def _by_axis(loops: Loops, dims: Shape) -> list[Loops] | None:
-    """The loops that each axis is made of; None if an axis ends in the middle of a turn."""
-    waiting, axes = list(loops), []
-    for size in dims:
-        axis: Loops = []
-        while size > 1:
-            length, step = waiting.pop(0)
-            if length % size == 0 and length > size:
-                waiting.insert(0, (length // size, step))
-                length, step = size, step * (length // size)
-            if size % length:
-                return None
-            axis.append((length, step))
-            size //= length
-        axes.append(axis)
-    return axes
 
 
 def _permutation_of(source: Shape, loops: Loops, target: Shape) -> list[int] | None:

@@ -1,5 +1,6 @@
 """The graph's inputs and outputs: which of them go channel-last, and how they are declared."""
 
+from htpforge.graph.views import MAX_TENSOR_RANK, Shape, inverse
 from htpforge.qnn.graph import Role, Source, Tensor
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import INT32, UINT8, Unsupported
@@ -8,7 +9,6 @@ from htpforge.qnn.lowering.model import DEQUANTIZE, QUANTIZE, Model
 from htpforge.qnn.lowering.ops.elementwise import recast
 from htpforge.qnn.lowering.ops.quantize import to_steps
 from htpforge.qnn.lowering.values import Activation, Value, format_of
-from htpforge.qnn.lowering.views import MAX_TENSOR_RANK, Shape, inverse
 
 SPATIAL = {
     *("Conv", "ConvTranspose", "Resize", "GridSample", "DepthToSpace", "SpaceToDepth", "LRN"),

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from htpforge.graph.views import MAX_TENSOR_RANK, Run, Shape, View, inverse, transposes
 from htpforge.qnn.graph import Role, Tensor
 from htpforge.qnn.lowering.draft import Draft
 from htpforge.qnn.lowering.formats import FP16, Format, Unsupported, plain_format
 from htpforge.qnn.lowering.layouts import MAX_RANK, Layout, axis_order, stored_shape
 from htpforge.qnn.lowering.model import Model, Step
 from htpforge.qnn.lowering.values import Activation, Constant, Value, format_of
-from htpforge.qnn.lowering.views import MAX_TENSOR_RANK, Run, Shape, View, inverse, transposes
 
 MAX = 10
 """ElementWiseBinary's operation."""

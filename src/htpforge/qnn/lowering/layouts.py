@@ -3,8 +3,8 @@
 from collections.abc import Collection, Hashable, Sequence
 from math import prod
 
+from htpforge.graph.views import Shape
 from htpforge.qnn.lowering.values import Activation, Value
-from htpforge.qnn.lowering.views import Shape
 
 Layout = tuple[tuple[int, ...], ...]
 """For each axis of a QNN tensor, the ONNX axes that it holds. ONNX axes of size 1 may be left out."""

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from htpforge.graph.views import Shape
 from htpforge.qnn.lowering.formats import Format, Unsupported, plain_format, quantized_format
-from htpforge.qnn.lowering.views import Shape
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 CLAMPS = ("Relu", "Clip")

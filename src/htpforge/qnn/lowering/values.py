@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
+from htpforge.graph.views import Shape, View
 from htpforge.qnn.graph import Tensor
 from htpforge.qnn.lowering.formats import Format, Unsupported
-from htpforge.qnn.lowering.views import Shape, View
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from htpforge.graph.views import Shape
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
@@ -11,7 +12,6 @@ from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
-from htpforge.qnn.lowering.views import Shape
 from htpforge.qnn.lowering.weights import layer_inputs, weighted_format
 
 LARGEST_SPARSE_DEPTHWISE = 7

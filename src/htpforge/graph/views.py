@@ -20,7 +20,7 @@ class View:
 
     @classmethod
     def dense(cls, shape: Sequence[int]) -> "View":
-        return cls(tuple(shape), _merged([(prod(shape), 1)]))
+        return cls(tuple(shape), merged_runs([(prod(shape), 1)]))
 
     @property
     def is_dense(self) -> bool:
@@ -37,7 +37,7 @@ class View:
         if moved == sorted(moved):
             return View(shape, self.runs)
         axes = self.runs_by_axis()
-        return None if axes is None else View(shape, _merged(run for axis in perm for run in axes[axis]))
+        return None if axes is None else View(shape, merged_runs(run for axis in perm for run in axes[axis]))
 
     def runs_by_axis(self) -> list[list[Run]] | None:
         """None if the end of an axis cuts a run into uneven parts."""
@@ -116,7 +116,7 @@ def _permutation(shape: Shape, view: View) -> Shape | None:
     return tuple(wide.pop(0) if size > 1 else narrow.pop(0) for size in slots)
 
 
-def _merged(runs: Iterable[Run]) -> tuple[Run, ...]:
+def merged_runs(runs: Iterable[Run]) -> tuple[Run, ...]:
     merged: list[Run] = []
     for length, stride in runs:
         if merged and merged[-1][1] == length * stride:
