@@ -66,7 +66,8 @@ def _centred(g: Builder, biases: Tensor, data: Tensor, weights: Tensor, axis: in
     rows = np.moveaxis(weights.data, axis, 0).reshape(weights.shape[axis], -1)
     sums = rows.sum(axis=1, dtype=np.int64) + rows.shape[1] * weights.encoding.offsets[0]
     share = format_of(data).offset * sums / unit
-    steps = unit * np.rint(biases.data / unit + 0.5 + share - np.rint(share))
+    units = np.rint(biases.data / unit + 0.5 + share - np.rint(share))
+    steps = unit * (units + np.sign(units) / 4)  # HTP at times makes a whole number of units one short.
     return g.draft.constant(biases.name, steps.clip(-(2**31), 2**31 - 1), biases.dtype, biases.encoding)
 
 
