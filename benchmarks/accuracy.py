@@ -75,11 +75,11 @@ def theirs(name: str, precision: str, repo: Path) -> Score:
     return json.loads(saved.read_text())
 
 
-def job(route: str, name: str, precision: str, recipe: str, held_out: int, work: Path) -> Score:
+def job(route: str, name: str, precision: str, recipe: str, held_out: int, seed: int, work: Path) -> Score:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the QNN libraries print as they go
-    repo = work / f"{route}-{name}-{precision}"
+    repo = work / f"{route}-{name}-{precision}-{held_out}-{seed}"
     options = {"precision": precision, "recipe": recipe} | (AUTO if precision == "auto" else {})
-    ocr.write_repo(repo, ocr.MODELS[name], 4 * held_out, options)
+    ocr.write_repo(repo, ocr.MODELS[name], 4 * held_out, options, seed)
     found = (ours if route == "ours" else theirs)(name, precision, repo)
     os.write(2, f"{route} {name} {precision}: {found['db']:.1f} dB\n".encode())
     return found
@@ -105,6 +105,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=["w8a8", "w8a16", "auto"])
     parser.add_argument("--recipe", default="accurate")
     parser.add_argument("--held-out", type=int, default=32)
+    parser.add_argument("--seed", type=int, default=0, help="of the rendered images")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument(
         "--work", type=Path, help="keep the builds and the peer's scores here, for a next run"
@@ -121,7 +122,9 @@ def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(given.jobs, spawn) as pool:
         work = (given.work or Path(scratch)).resolve()
-        futures = {run: pool.submit(job, *run, given.recipe, given.held_out, work) for run in runs}
+        futures = {
+            run: pool.submit(job, *run, given.recipe, given.held_out, given.seed, work) for run in runs
+        }
         scores = {run: future.result() for run, future in futures.items()}
     print(
         f"SM8650 on the emulator; {3 * given.held_out} calibration and {given.held_out} held-out samples.\n"

@@ -12,6 +12,7 @@ WORDS = (  # noqa: SIM905
     "order paper parking payment phone platform price product quality receipt river road sale school "
     "service shop south station street table ticket total travel valid water weight west window yellow"
 ).split()
+SEED_STRIDE = 1_000_000
 
 
 def phrase(rng: random.Random, words: int) -> str:
@@ -59,15 +60,15 @@ def render_page(rng: random.Random) -> Image.Image:
     return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.8)))
 
 
-def make_lines(folder: Path, count: int) -> None:
+def make_lines(folder: Path, count: int, seed: int = 0) -> None:
     """Add `count` cropped lines of text to the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        render_line(random.Random(number)).save(folder / f"rendered_{number:04}.png")
+        render_line(random.Random(seed * SEED_STRIDE + number)).save(folder / f"rendered_{number:04}.png")
 
 
-def make_pages(folder: Path, count: int) -> None:
+def make_pages(folder: Path, count: int, seed: int = 0) -> None:
     """Add `count` pages of text to the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        render_page(random.Random(number)).save(folder / f"rendered_{number:04}.png")
+        render_page(random.Random(seed * SEED_STRIDE + number)).save(folder / f"rendered_{number:04}.png")

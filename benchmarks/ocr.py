@@ -39,7 +39,9 @@ def test_data() -> Path:
     return Path(os.environ["HTPFORGE_TEST_DATA"]).resolve()
 
 
-def write_repo(repo: Path, model: Model, images: int, calibrate: dict[str, Any], **top: Any) -> None:
+def write_repo(
+    repo: Path, model: Model, images: int, calibrate: dict[str, Any], seed: int = 0, **top: Any
+) -> None:
     """A repo that builds the model up to its binary, on the real images and enough rendered ones."""
     import datasets
 
@@ -48,7 +50,7 @@ def write_repo(repo: Path, model: Model, images: int, calibrate: dict[str, Any],
     for file in real:
         shutil.copyfile(file, repo / "images" / file.name)
     render = datasets.make_lines if model.images == "lines" else datasets.make_pages
-    render(repo / "images", images - len(real))
+    render(repo / "images", images - len(real), seed)
     stages: dict[str, dict[str, Any]] = {
         "convert": {
             "uses": "paddle_to_onnx",
