@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from htpforge import Context, Input, OptionError, Output, stage
+from htpforge import Context, Input, OptionError, Output, UserError, stage
+from htpforge.qnn.socs import find_soc
 from htpforge.schemas import load
 
 
@@ -32,6 +33,17 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
                 name,
                 f"`{name}` has no effect with precision: keep, which keeps the model's own encodings.",
                 f"Remove `{name}`, or start from the float model with another precision.",
+            )
+    if "soc" in options:
+        try:
+            soc = find_soc(options["soc"])
+        except UserError as error:
+            raise OptionError("soc", error.message, error.fix) from None
+        if options["precision"] == "auto" and options["max_weight_bits"] == 16 and not soc.wide_weights:
+            raise OptionError(
+                "max_weight_bits",
+                f"{soc.name} is HTP v{soc.arch}, which takes no 16-bit weights.",
+                "Remove `max_weight_bits`, or name a newer chip in `soc`.",
             )
 
 

@@ -19,7 +19,7 @@ __all__ = [
     "__version__",
     "stage",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Linux builds of ONNX Runtime send telemetry unless this is set before they load.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

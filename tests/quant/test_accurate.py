@@ -7,7 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from htpforge.errors import UserError
+from htpforge.qnn.compiler import compile_graphs
+from htpforge.qnn.lowering import lower
 from htpforge.quant import recipes
+from htpforge.quant.auto import _added_bytes
 from htpforge.quant.calibrate import calibrate
 from htpforge.quant.diagnose import layer_errors
 from htpforge.quant.equalize import Prepared, equalize
@@ -175,3 +178,48 @@ def test_diagnosis_sees_through_equalisation(tmp_path):
         sqnr_db(source, quantized, list(samples.spread(4))), abs=0.1
     )
     assert layer_errors(source, source, samples) == layer_errors(quantized, quantized, samples) == []
+
+
+def test_auto_counts_a_depthwise_layer_by_what_it_adds_to_the_binary(tmp_path):
+    source = model(
+        """(float[1,256,8,8] x) => (float[1,256,8,8] y) {
+            d = Conv<group = 256, pads = [2,2,2,2]>(x, taps) y = Conv(d, w)
+        }""",
+        taps=noise(256, 1, 5, 5),
+        w=noise(256, 256, 1, 1),
+    )
+    samples = split_of(tmp_path, feeds_for(source, 1))
+
+    def size(*wide):
+        overrides = {name: {"precision": "w16a16"} for name in wide}
+        quantized = calibrate(source, samples, recipe="fast", overrides=overrides)
+        return len(compile_graphs([lower(quantized, name="net")], soc="SM8650"))
+
+    for name in ("taps", "w"):
+        assert size(name) - size() == pytest.approx(_added_bytes(Net.of(source), name), rel=0.25)
+
+
+def amplifier():
+    """Its depthwise layers add up 25 neighbours, and so amplify an error that a whole channel shares."""
+    body = " ".join(
+        f"a{n} = Conv(t{n}, w{n}, b) t{n + 1} = Conv<group = 16, pads = [2,2,2,2]>(a{n}, taps, b)"
+        for n in range(2)
+    )
+    return model(
+        f"(float[1,16,32,32] t0) => (float[1,16,1,1] y) {{ {body} y = GlobalAveragePool(t2) }}",
+        **{f"w{n}": noise(16, 16, 1, 1, seed=n) / 4 for n in range(2)},
+        taps=np.full((16, 1, 5, 5), 0.2),
+        b=np.zeros(16),
+    )
+
+
+def test_weights_are_fitted_to_the_rounding_of_the_chip_that_is_named(tmp_path):
+    source = amplifier()
+    samples, held_out = split_of(tmp_path, feeds_for(source, 20)), feeds_for(source, 8, first_seed=500)
+    chips = ("SM8650", "SM8450")
+    models = {chip: calibrate(source, samples, precision="w8a8", soc=chip) for chip in chips}
+    for chip, other in (chips, chips[::-1]):
+        own_db, other_db = (
+            sqnr_db(source, models[c], held_out, emulated=True, soc=chip) for c in (chip, other)
+        )
+        assert own_db > other_db + 2

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from htpforge.errors import UserError
+from htpforge.pipeline.planner import make_plan
 from htpforge.quant.aimet import encodings_json
 from htpforge.quant.calibrate import calibrate
 from support.quant import block, feeds_for, grids, model, noise, run, split_of, sqnr_db, widths
@@ -213,3 +214,20 @@ def test_an_overridden_range_is_kept_and_reaches_back_through_a_relu(tmp_path, r
 def test_a_bad_override_is_an_error(tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         fast(block(), tmp_path, overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("{soc: SM8540}", "pipeline.yaml:5.*Unknown SoC 'SM8540'. Did you mean"),
+        ("{soc: SM8450, precision: auto, max_weight_bits: 16}", "SM8450 is HTP v69, which takes no 16-bit"),
+    ],
+)
+def test_a_chip_that_will_not_do_is_refused_in_the_plan(tmp_path, options, message):
+    onnx.save(block(), tmp_path / "net.onnx")
+    text = f"""version: 1\nstages:
+        simplify: {{uses: simplify, inputs: {{model: net.onnx}}}}
+        samples: {{uses: samples, needs: [simplify], with: {{random: 4}}}}
+        calibrate: {{uses: calibrate, needs: [simplify, samples], with: {options}}}"""
+    with pytest.raises(UserError, match=message):
+        make_plan(tmp_path, text.encode(), {})

@@ -211,3 +211,9 @@ def test_an_editor_accepts_substitutions_where_numbers_and_choices_belong():
     jsonschema.validate(yaml.safe_load(TINY_PIPELINE.replace("1.10", '"1.10"')), editor_schema())
     for path in [REPO / "pipeline.yaml", *REPO.glob("examples/*/pipeline.yaml")]:
         jsonschema.validate(yaml.safe_load(path.read_bytes()), editor_schema())
+
+
+@pytest.mark.parametrize(("socs", "fitted_to"), [("sm8450,sm8350", "SM8450"), ("sm8450,sm8650", None)])
+def test_calibration_is_fitted_to_old_chips_if_there_are_no_others(socs, fitted_to, here, capsys):
+    htpforge(capsys, "init", "net.onnx", "--soc", socs, "--samples", "images", "--shape", "x=1x3x8x8")
+    assert stages(here)["calibrate"]["with"].get("soc") == fitted_to

@@ -63,11 +63,12 @@ def run(source, feeds):
     return [session.run(None, feed)[0] for feed in feeds]
 
 
-def sqnr_db(source, quantized, feeds, *, emulated=False):
+def sqnr_db(source, quantized, feeds, *, emulated=False, soc="SM8650"):
     """Of the first output, by ONNX Runtime or on the HTP emulator."""
     expected = np.array(run(source, feeds), np.float64)
     if emulated:
-        actual = [out[source.graph.output[0].name] for out in emulate(lower(quantized, name="net"), feeds)]
+        results = emulate(lower(quantized, name="net"), feeds, soc=soc)
+        actual = [out[source.graph.output[0].name] for out in results]
     else:
         actual = run(quantized, feeds)
     return 10 * np.log10(np.square(expected).sum() / (np.square(expected - actual).sum() + 1e-30))

@@ -14,7 +14,7 @@ import yaml
 
 from htpforge.errors import UserError
 from htpforge.pipeline.planner import make_plan
-from htpforge.qnn.socs import find_soc
+from htpforge.qnn.socs import FIRST_MODERN_ARCH, find_soc
 from htpforge.samples import arrays, images
 from htpforge.samples.inference_yml import read_preprocess
 from htpforge.samples.reader import Reader
@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> None:
         _preprocess(args.preprocess, model, config) if has_images or args.preprocess else (None, "")
     )
     name = args.name or _name_of(model, args.model)
+    are_old = all(find_soc(soc).arch < FIRST_MODERN_ARCH for soc in socs)
     text = files.render_pipeline(
         name=name,
         socs=socs or [find_soc("").name],
@@ -67,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
         preprocess=preprocess,
         preprocess_note=note,
         precision="keep" if model.quantized else "w8a16",
+        fit_to=socs[0] if socs and are_old and not model.quantized else "",
         config=config,
     )
     try:

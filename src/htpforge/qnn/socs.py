@@ -9,6 +9,8 @@ from pathlib import Path
 from htpforge.errors import UserError, did_you_mean
 
 FIRST_ARCH_WITH_16_BIT_WEIGHTS = 73
+FIRST_MODERN_ARCH = 73
+"""From here on, all chips round a layer's result in one way. Those before have another."""
 
 
 @dataclass(frozen=True)

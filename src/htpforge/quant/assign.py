@@ -12,7 +12,7 @@ from htpforge.quant.grid import Grid, Range, asymmetric, centred, covering, for_
 from htpforge.quant.net import Net, attribute, describe, operand
 from htpforge.quant.ops import Role
 from htpforge.quant.ranges import Measured
-from htpforge.quant.scheme import FP16, Scheme
+from htpforge.quant.scheme import DEFAULT_SOC, FP16, Scheme
 
 LEAST_UNIT = {8: 2.0**-16, 16: 2.0**-22}  # by the bits of the weights, in steps of the output
 BIAS_LIMIT = 2**30  # half of int32, which leaves the accumulator room for the products
@@ -22,20 +22,22 @@ BIAS_LIMIT = 2**30  # half of int32, which leaves the accumulator room for the p
 class Grids:
     """tensors: of each constant, and of each activation as it is written. One that has none is fp16.
     reads:      by (node, tensor), where a node takes an activation on another grid.
+    arch:       the version of HTP whose arithmetic works on them.
     """
 
     tensors: dict[str, Grid] = field(default_factory=dict)
     reads: dict[tuple[str, str], Grid] = field(default_factory=dict)
+    arch: int = DEFAULT_SOC.arch
 
     def read(self, node: NodeProto, name: str) -> Grid | None:
         return self.reads.get((node.name, name)) or self.tensors.get(name)
 
     def copy(self) -> "Grids":
-        return Grids(dict(self.tensors), dict(self.reads))
+        return Grids(dict(self.tensors), dict(self.reads), self.arch)
 
 
 def assign(net: Net, scheme: Scheme, measured: Measured) -> Grids:
-    grids = Grids()
+    grids = Grids(arch=scheme.soc.arch)
     for name in filter(net.is_activation, net.inputs):
         widths = [scheme.of(node).activations for node in net.readers[name]] or [scheme.default.activations]
         if all(widths):

@@ -8,44 +8,44 @@ from htpforge.api import OptionError
 from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
 from htpforge.quant import ops
-from htpforge.quant.assign import Grids
-from htpforge.quant.export import simulated, to_qdq
+from htpforge.quant.export import to_qdq
 from htpforge.quant.grid import Grid
+from htpforge.quant.net import Net, attribute
 from htpforge.quant.recipes import Calibrator, Quantized
 from htpforge.quant.run import Runner, Tensors, worst_sqnr
 from htpforge.quant.scheme import PRECISIONS, Scheme
 from htpforge.quant.sensitivity import Probe, noise_of
+from htpforge.samples.store import Split
 
 MARGIN_DB = 3  # aimed for on top of the target, since other samples will score a little differently
-SIMULATED_SAMPLES = 48
-EMULATED_SAMPLES = 6
+SIMULATED_SAMPLES = 128
+UNSEEN_SAMPLES = 6, 24  # the least, for which fitted ones fill in, and the most
 PROBED_SAMPLES = 6
-TRIES = (1, 1 / 3, 1 / 10, 1 / 40)  # shares of the noise that the estimates say can be afforded
+TRIES = 6
+CHANNEL_BLOCK = 32
 
 
 def widen_to_target(
     calibrator: Calibrator, scheme: Scheme, target_db: float, max_weight_bits: int
 ) -> Quantized:
     """`scheme` is w8a8, but for the layers that the user has set. Those stay as they are."""
-    search = _Search(calibrator, scheme, 10 ** (-(target_db + MARGIN_DB) / 10))
+    search = _Search(calibrator, scheme, _share(target_db + MARGIN_DB))
     emulated: dict[int, float] = {}
 
     def confirm(candidate: Quantized) -> float:
         if id(candidate) not in emulated:
-            emulated[id(candidate)] = _emulated_sqnr(calibrator, candidate)
+            emulated[id(candidate)] = _emulated_sqnr(calibrator, candidate, search.unseen)
         return emulated[id(candidate)]
 
     for candidate, noise in search.candidates(max_weight_bits):
-        if noise <= search.goal and confirm(candidate) >= target_db + MARGIN_DB:
+        if noise <= search.goal and confirm(candidate) >= target_db:
             return candidate
     # No mix has the margin. Widening that gained little in simulation is not worth its bytes.
     tried = list(search.built.values())
     least = min(noise for _, noise in tried)
     for other, noise in sorted(tried, key=lambda pair: _width(pair[0])):
         if (noise <= 2 * least or other is candidate) and confirm(other) >= target_db:
-            print(
-                f"No mix has {MARGIN_DB} dB to spare. This one simulates at {-10 * math.log10(noise):.1f} dB."
-            )
+            print(f"No mix has {MARGIN_DB} dB to spare. This one meets the target.")
             return other
     widest_db = confirm(candidate)
     fixes = ["lower `target_sqnr_db`"]
@@ -63,12 +63,24 @@ def _width(candidate: Quantized) -> int:
     return sum(map(sum, candidate.prepared.scheme.layers.values()))
 
 
-def _emulated_sqnr(calibrator: Calibrator, candidate: Quantized) -> float:
-    feeds = list(calibrator.spare.spread(EMULATED_SAMPLES))
-    if calibrator.fitting is not calibrator.spare:
-        feeds += calibrator.fitting.spread(EMULATED_SAMPLES - len(feeds))
+def _share(sqnr_db: float) -> float:
+    return 10 ** (-min(max(sqnr_db, -100), 300) / 10)
+
+
+def _unseen(calibrator: Calibrator) -> Split:
+    """Calibration samples that no weight was fitted on, as far as there are enough."""
+    least, most = UNSEEN_SAMPLES
+    spare = calibrator.spare.spread(most)
+    if calibrator.fitting is calibrator.spare or len(spare) >= least:
+        return spare
+    more = calibrator.fitting.spread(least - len(spare))
+    return Split(spare.input_names, [*spare.files, *more.files], [*spare.sources, *more.sources])
+
+
+def _emulated_sqnr(calibrator: Calibrator, candidate: Quantized, feeds: Split) -> float:
     calibrator.progress("confirming on the emulator", 0, 1)
-    results = emulate(lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model"), feeds)
+    graph = lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
+    results = emulate(graph, feeds, soc=candidate.prepared.scheme.soc.name)
     calibrator.progress("confirming on the emulator", 1, 1)
     sqnr = worst_sqnr(zip(map(Runner(calibrator.net), feeds), results, strict=True))
     print(f"On the emulator, {len(feeds)} calibration samples give {sqnr:.1f} dB.")
@@ -80,6 +92,7 @@ class _Search:
 
     def __init__(self, calibrator: Calibrator, scheme: Scheme, goal: float) -> None:
         self.calibrator, self.net, self.scheme, self.goal = calibrator, calibrator.net, scheme, goal
+        self.unseen = _unseen(calibrator)
         self.built: dict[frozenset[object], tuple[Quantized, float]] = {}
 
     def candidates(self, max_weight_bits: int) -> Iterator[tuple[Quantized, float]]:
@@ -90,15 +103,29 @@ class _Search:
         wide, floor = self.build(everything, ())
         if floor < self.goal:
             of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
-            for share in TRIES:
-                yield self.build(_beyond(of_tensors, share * (self.goal - floor)), ())
+            yield from self.tries(lambda allowance: self.build(_beyond(of_tensors, allowance), ()), floor)
         yield wide, floor
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
-            sizes = {name: self.net.constants[name].size for name in of_weights}
-            for share in (2, *TRIES):  # a try costs little beside the bytes that it may save
-                yield self.build(everything, _beyond(of_weights, share * self.goal, sizes))
+            sizes = {name: _added_bytes(self.net, name) for name in of_weights}
+            yield from self.tries(
+                lambda allowance: self.build(everything, _beyond(of_weights, allowance, sizes))
+            )
             yield self.build(everything, self.net.constants)
+
+    def tries(
+        self, build: Callable[[float], tuple[Quantized, float]], floor: float = 0
+    ) -> Iterator[tuple[Quantized, float]]:
+        """Allow the narrow layers less and less noise, by as much as the last try missed.
+
+        The first try allows too much, since a try costs little beside the bytes that it may save.
+        """
+        room = self.goal - floor
+        allowance = 2 * room
+        for _ in range(TRIES):
+            candidate, noise = build(allowance)
+            yield candidate, noise
+            allowance *= min(max(room / max(noise - floor, room), 1 / 4), 0.7)
 
     def build(self, tensors: Collection[str], weights: Collection[str]) -> tuple[Quantized, float]:
         net = self.net
@@ -114,15 +141,27 @@ class _Search:
         if key not in self.built:
             scheme = replace(self.scheme, layers={**layers, **self.scheme.layers})
             candidate = self.calibrator.quantize(scheme, may_add_ops=False)
-            sqnr = self.calibrator.sqnr(candidate, self.calibrator.spare.spread(SIMULATED_SAMPLES))
-            if len(self.calibrator.spare) < SIMULATED_SAMPLES / 3:  # too few to be trusted alone
-                sqnr = min(sqnr, self.calibrator.sqnr(candidate, self.calibrator.samples))
             print(
                 f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
-                f"16-bit weights: {sqnr:.1f} dB in simulation."
+                "16-bit weights."
             )
-            self.built[key] = candidate, 10 ** (-min(max(sqnr, -100), 300) / 10)
+            self.built[key] = candidate, self.noise(candidate)
         return self.built[key]
+
+    def noise(self, candidate: Quantized) -> float:
+        """The unseen samples are a fair test, and have to meet the target.
+
+        But they are few, and one close call can cost them 10 dB. So the margin is asked of all the samples.
+        """
+        unseen_db = self.calibrator.sqnr(candidate, self.unseen)
+        print(f"In simulation, {len(self.unseen)} calibration samples give {unseen_db:.1f} dB.")
+        noise = _share(unseen_db + MARGIN_DB)
+        if noise <= self.goal:
+            samples = self.calibrator.samples.spread(SIMULATED_SAMPLES)
+            overall_db = self.calibrator.sqnr(candidate, samples)
+            print(f"With those that the weights were fitted on, {len(samples)} give {overall_db:.1f} dB.")
+            noise = max(noise, _share(overall_db))
+        return noise
 
     def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:
         """Each probe's noise, scaled so that together they explain the noise that was really seen."""
@@ -150,10 +189,18 @@ class _Search:
         net.constants |= {name: net.constants[name] - part for name, part in wide.inherited.items()}
         probes: dict[str, Probe] = {}
         for index, node in enumerate(net.nodes):
-            if ops.has_weights(net, node) and (grid := wide.grids.tensors.get(node.input[1])):
-                alone = simulated(net.part([node], node.output), Grids({node.input[1]: grid}))
-                probes[node.input[1]] = index, Runner(alone)
+            if ops.has_weights(net, node) and (grid := wide.grids.tensors.get(name := node.input[1])):
+                if name not in wide.inherited:  # the fitted ones are rounded already
+                    net.constants[name] = grid.round(net.constants[name])
+                probes[name] = index, Runner(net.part([node], node.output))
         return probes
+
+
+def _added_bytes(net: Net, weights: str) -> int:
+    """What 16 bits add to the binary. A grouped convolution's are stored with zeros for a whole block."""
+    values, node = net.constants[weights], net.readers[weights][0]
+    inputs = values.shape[1] if node.op_type == "Conv" and attribute(node, "group", 1) > 1 else CHANNEL_BLOCK
+    return values.size * (2 * max(CHANNEL_BLOCK // inputs, 1) - 1)
 
 
 def _beyond(noise: Mapping[str, float], allowance: float, sizes: Mapping[str, int] | None = None) -> set[str]:

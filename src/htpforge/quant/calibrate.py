@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from htpforge.api import OptionError
 from htpforge.errors import UserError
+from htpforge.qnn.socs import find_soc
 from htpforge.quant.equalize import Prepared
 from htpforge.quant.equalized import write_factors
 from htpforge.quant.export import to_qdq
@@ -18,7 +19,7 @@ from htpforge.quant.qdq import is_quantized, read_grids
 from htpforge.quant.ranges import Measured
 from htpforge.quant.recipes import Calibrator, Quantized
 from htpforge.quant.run import Progress, no_progress
-from htpforge.quant.scheme import FP16, PRECISIONS, Scheme, with_overrides
+from htpforge.quant.scheme import DEFAULT_SOC, FP16, PRECISIONS, Scheme, with_overrides
 from htpforge.samples.store import Split
 
 
@@ -33,6 +34,7 @@ def calibrate(
     weight_scheme: str = "per_channel",
     overrides: Mapping[str, Mapping[str, Any]] | None = None,
     encodings: Path | None = None,
+    soc: str = DEFAULT_SOC.name,
     progress: Progress = no_progress,
 ) -> onnx.ModelProto:
     """The options are those of the `calibrate` stage. A float tensor with no Q and DQ is fp16 on HTP."""
@@ -40,7 +42,8 @@ def calibrate(
     _check_source(net, precision)
     if precision == "keep":
         return model
-    scheme = Scheme(PRECISIONS["w8a8" if precision == "auto" else precision], weight_scheme == "per_channel")
+    default = PRECISIONS["w8a8" if precision == "auto" else precision]
+    scheme = Scheme(default, weight_scheme == "per_channel", soc=find_soc(soc))
     if encodings:
         scheme = with_encodings(net, scheme, encodings)
     scheme = with_overrides(net, scheme, overrides or {})

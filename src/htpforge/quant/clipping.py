@@ -79,21 +79,20 @@ def aligned(prepared: Prepared) -> Prepared:
     grids, pins = assign(net, scheme, prepared.measured), dict(scheme.grids)
     for node in net.nodes:
         constants = [name for name in node.input if net.is_float_constant(name)]
-        if node.op_type != "Add" or len(constants) != 1 or scheme.of(node).activations != 8:
+        bits = scheme.of(node).activations
+        if node.op_type != "Add" or len(constants) != 1 or not bits:
             continue
         (constant,), result = constants, node.output[0]
         source = grids.read(node, next(name for name in node.input if name != constant))
         own, values = grids.tensors[result], net.constants[constant]
         if source is None or scheme.is_pinned(result) or constant in pins:
             continue
-        step = source.scales[0]
+        step, dtype, top = source.scales[0], f"uint{bits}", 2**bits - 1
         below = int(np.ceil(-values.min(initial=0) / step))
-        if 0.7 < own.scales[0] / step < 1.15 and below + values.max(initial=0) / step <= 255:
+        if 0.7 < own.scales[0] / step < 1.15 and below + values.max(initial=0) / step <= top:
             zero = source.zero_points[0] - round(float(values.min()) / step)
-            pins[result] = Grid.of(
-                "uint8", step, np.clip(min(zero, np.ceil(-own.range[0] / step) + 1), 0, 255)
-            )
-            pins[constant] = Grid.of("uint8", step, below)
+            pins[result] = Grid.of(dtype, step, np.clip(min(zero, np.ceil(-own.range[0] / step) + 1), 0, top))
+            pins[constant] = Grid.of(dtype, step, below)
     return replace(prepared, scheme=replace(scheme, grids=pins))
 
 

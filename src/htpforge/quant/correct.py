@@ -7,13 +7,13 @@ import numpy as np
 
 from htpforge.quant.assign import Grids, assign_constants
 from htpforge.quant.biases import as_htp_adds_it, is_free
-from htpforge.quant.export import simulated
 from htpforge.quant.grid import WEIGHT_LIMITS, Grid
 from htpforge.quant.linear import Linear
 from htpforge.quant.net import Net, operand
 from htpforge.quant.rounding import Fit, Moments
 from htpforge.quant.run import Progress, no_progress
 from htpforge.quant.scheme import Scheme
+from htpforge.quant.simulate import simulated
 from htpforge.quant.stream import Stream
 from htpforge.samples.store import Split
 
@@ -24,13 +24,11 @@ STRETCHES = 1 + np.arange(12) / 128
 
 
 def correct(
-    net: Net, scheme: Scheme, grids: Grids, samples: Split, *, refit: bool, progress: Progress = no_progress
+    net: Net, scheme: Scheme, grids: Grids, samples: Split, progress: Progress = no_progress
 ) -> tuple[Net, Grids, dict[str, np.ndarray]]:
-    """New weights and biases, their grids, and the part of each bias that makes up for errors upstream.
-
-    With `refit`, the weights too undo what they can of those errors.
-    """
-    fitted, grids, inherited = net.copy(), grids.copy(), {}
+    """New weights and biases, their grids, and the part of each that makes up for errors upstream."""
+    fitted, grids = net.copy(), grids.copy()
+    inherited: dict[str, np.ndarray] = {}
     layers = [
         (end, layer)
         for end, node in enumerate(net.nodes)
@@ -52,9 +50,7 @@ def correct(
             rough.advance(simulated(part(fitted, rough_at, end), grids, rounded_inputs=net.writer))
             exact_at, rough_at = end + 1, end
             moments = _observe(net, grids, layer, exact, rough, len(samples))
-            _fit(fitted, scheme, grids, layer, moments, refit)
-            if bias := operand(layer.node, 2):
-                inherited[bias] = (np.ravel(moments.e) / moments.count).astype(np.float32)
+            inherited |= _fit(fitted, scheme, grids, layer, moments)
             needed = {name for name, index in last_read.items() if index >= end}
             exact.keep_only(needed)
             rough.keep_only(needed)
@@ -88,22 +84,25 @@ def _observe(net: Net, grids: Grids, layer: Linear, exact: Stream, rough: Stream
     return moments
 
 
-def _fit(net: Net, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments, refit: bool) -> None:
+def _fit(net: Net, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments) -> dict[str, np.ndarray]:
     weights, bias = layer.node.input[1], operand(layer.node, 2)
     fit = Fit(moments, has_bias=bool(bias))
     original = layer.matrices(net.constants[weights])
-    ideal = original + fit.correction() if refit else original.astype(np.float64)
+    correction = fit.correction()
+    ideal, inherited = original + correction, {weights: layer.weights(correction)}
     net.constants[weights] = layer.weights(ideal)
     assign_constants(net, scheme, grids, layer.node)
     rounded, grid = _round(fit, ideal, grids.tensors[weights])
     net.constants[weights] = layer.weights(rounded)
     if bias:
+        inherited[bias] = fit.bias_correction(correction).astype(np.float32)
         net.constants[bias] = (net.constants[bias] + fit.bias_correction(rounded - original)).astype(
             np.float32
         )
     assign_constants(net, replace(scheme, grids={weights: grid}), grids, layer.node)
     if bias and scheme.per_channel:
         net.constants[bias] = as_htp_adds_it(net, grids, layer)
+    return inherited
 
 
 def _round(fit: Fit, ideal: np.ndarray, grid: Grid) -> tuple[np.ndarray, Grid]:

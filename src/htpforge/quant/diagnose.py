@@ -7,14 +7,15 @@ import numpy as np
 import onnx
 from onnx import NodeProto
 
-from htpforge.quant.assign import needed_range
+from htpforge.quant.assign import Grids, needed_range
 from htpforge.quant.equalized import read_factors
 from htpforge.quant.grid import Grid
 from htpforge.quant.judge import telling
 from htpforge.quant.net import Net, edited
-from htpforge.quant.qdq import QDQ, grid_of, is_quantized
+from htpforge.quant.qdq import from_qdq, is_quantized
 from htpforge.quant.ranges import Measured
 from htpforge.quant.run import Runner, Tensors, Walker, decibels, energy
+from htpforge.quant.simulate import simulated
 from htpforge.samples.store import Split
 
 SAMPLES = 4
@@ -42,23 +43,27 @@ class _Layer:
     """A node of the static model, as the QDQ model has it."""
 
     node: NodeProto
-    result: str  # the QDQ model's tensor that its readers get
+    result: str  # the QDQ model's tensor before it is rounded
     grid: Grid | None
     with_weights: Runner | None  # the node alone, with its quantized constants
 
 
-def layer_errors(static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split) -> list[LayerError]:
+def layer_errors(
+    static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split, arch: int | None = None
+) -> list[LayerError]:
     """An entry for each layer with a float output, in order; none unless `qdq` quantizes `static`."""
-    exact, rough, factors = Net.of(static), Net.of(qdq), read_factors(qdq)
-    if is_quantized(exact) or not is_quantized(rough):
+    exact, quantized, factors = Net.of(static), Net.of(qdq), read_factors(qdq)
+    if is_quantized(exact) or not is_quantized(quantized):
         return []
+    rough, grids = from_qdq(quantized)
+    grids.arch = arch or grids.arch
     twins = {node.name: node for node in rough.nodes}
     layers = {
-        index: _layer(exact, rough, node, twins[node.name])
+        index: _layer(exact, rough, grids, node, twins[node.name])
         for index, node in enumerate(exact.nodes)
         if node.name in twins and exact.is_activation(node.output[0])
     }
-    walk_exact, walk_rough = Walker(exact), Walker(rough)
+    walk_exact, walk_rough = Walker(exact), Walker(simulated(rough, grids))
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
     for feed in samples.spread(SAMPLES):
         rough_tensors = walk_rough(feed)
@@ -67,7 +72,8 @@ def layer_errors(static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split) 
                 continue
             name = layer.node.output[0]
             expected, factor = made[name], factors.get(name, 1)
-            cumulative = next(values for found, values in rough_tensors if found == layer.result) / factor
+            cumulative = next(values for found, values in rough_tensors if found == layer.result)
+            cumulative = (layer.grid.round(cumulative) if layer.grid else cumulative) / factor
             from_weights = from_rounding = expected
             if run := layer.with_weights:
                 scaled: Tensors = {
@@ -95,16 +101,12 @@ def layer_errors(static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split) 
     return errors
 
 
-def _layer(exact: Net, rough: Net, node: NodeProto, twin: NodeProto) -> _Layer:
-    result, grid = twin.output[0], None
-    reader = rough.only_reader(result)
-    if reader and reader.op_type == "QuantizeLinear":
-        result, grid = rough.readers[reader.output[0]][0].output[0], grid_of(rough, reader)
+def _layer(exact: Net, rough: Net, grids: Grids, node: NodeProto, twin: NodeProto) -> _Layer:
+    result, grid = twin.output[0], grids.tensors.get(twin.output[0])
     constants, inputs = {}, list(node.input)
     for index, name in enumerate(twin.input):
-        source = rough.writer.get(name)
-        if source and source.op_type in QDQ and source.input[0] in rough.constants:
-            constants[name] = grid_of(rough, source).dequantize(rough.constants[source.input[0]])
+        if name in rough.constants and name in grids.tensors:
+            constants[name] = grids.tensors[name].round(rough.constants[name])
             inputs[index : index + 1] = [name]
     if not constants:
         return _Layer(node, result, grid, None)

@@ -13,39 +13,40 @@ from htpforge.quant.net import Net, edited
 
 def to_qdq(net: Net, grids: Grids) -> Net:
     """The standard QDQ form. Nodes, inputs and outputs keep their names."""
-    return _Writer(net, grids, integers=True).write(())
+    return Writer(net, grids).write()
 
 
-def simulated(net: Net, grids: Grids, rounded_inputs: Collection[str] = ()) -> Net:
-    """A net with the results of `to_qdq`, which runs faster since its constants are rounded floats."""
-    return _Writer(net, grids, integers=False).write(rounded_inputs)
-
-
-class _Writer:
-    def __init__(self, net: Net, grids: Grids, *, integers: bool) -> None:
-        self.net, self.grids, self.integers = net, grids, integers
+class Writer:
+    def __init__(self, net: Net, grids: Grids) -> None:
+        self.net, self.grids = net, grids
         self.out = net.copy(nodes=[])
         self.node_names = {node.name for node in net.nodes}
         self.current: dict[str, str] = {}  # an activation -> what its readers get
         self.shared: dict[tuple[object, Grid], str] = {}
 
-    def write(self, rounded_inputs: Collection[str]) -> Net:
+    def write(self, rounded_inputs: Collection[str] = ()) -> Net:
         for name in self.net.inputs:
             if (grid := self.grids.tensors.get(name)) and name not in rounded_inputs:
                 self.current[name] = self._round(name, name, grid)
         for node in self.net.nodes:
-            inputs = [self._read(node, name) for name in node.input]
-            outputs = [
-                self._new(f"{name}_float", name)
-                if name in self.grids.tensors and name in self.net.outputs
-                else name
-                for name in node.output
-            ]
-            self.out.nodes.append(edited(node, inputs, outputs))
-            for name, written in zip(node.output, outputs, strict=True):
-                if grid := self.grids.tensors.get(name):
-                    self.current[name] = self._round(name, written, grid, name if written != name else "")
+            self._node(node)
         return self.out
+
+    def _node(self, node: NodeProto) -> None:
+        inputs = [self._read(node, name) for name in node.input]
+        outputs = [
+            self._new(f"{name}_float", name)
+            if name in self.grids.tensors and name in self.net.outputs
+            else name
+            for name in node.output
+        ]
+        self._compute(node, inputs, outputs)
+        for name, written in zip(node.output, outputs, strict=True):
+            if grid := self.grids.tensors.get(name):
+                self.current[name] = self._round(name, written, grid, name if written != name else "")
+
+    def _compute(self, node: NodeProto, inputs: list[str], outputs: list[str]) -> None:
+        self.out.nodes.append(edited(node, inputs, outputs))
 
     def _read(self, node: NodeProto, name: str) -> str:
         if name in self.net.constants:
@@ -62,9 +63,6 @@ class _Writer:
 
     def _constant(self, name: str, grid: Grid) -> str:
         values = self.net.constants[name]
-        if not self.integers:
-            self.out.constants[name] = grid.round(values)
-            return name
         integers = np.asarray(grid.quantize(values), order="C")
         key = (integers.shape, hashlib.sha256(integers.data).digest()), grid
         if key not in self.shared:

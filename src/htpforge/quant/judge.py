@@ -49,7 +49,10 @@ def telling(reader: NodeProto | None, expected: np.ndarray, *others: np.ndarray)
     return arrays
 
 
-def worst_share(energies: np.ndarray) -> float:
-    """The noise as a share of the signal, for the output where that is greatest."""
-    signal, noise = energies
+def typical_share(energies: np.ndarray) -> float:
+    """The noise as a share of the signal, for the output where that is greatest, from [sample, 2, output].
+
+    The samples' errors are averaged as amplitudes. As energies, one touchy sample would outweigh the rest.
+    """
+    signal, noise = energies[:, 0].mean(0), np.square(np.sqrt(energies[:, 1]).mean(0))
     return float(np.nan_to_num(noise / (signal + 1e-30), nan=1e30, posinf=1e30).max(initial=1e-30))

@@ -4,8 +4,9 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from htpforge.errors import UserError
+from htpforge.quant.assign import Grids
 from htpforge.quant.grid import Grid
-from htpforge.quant.net import Net, attribute, describe, operand
+from htpforge.quant.net import Net, attribute, describe, edited, operand
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 
@@ -50,6 +51,35 @@ def read_grids(net: Net) -> tuple[dict[str, Grid], dict[str, Grid]]:
         elif name not in net.writer or net.writer[name].op_type != "QuantizeLinear":
             activations.setdefault(name, grid)
     return activations, constants
+
+
+def from_qdq(net: Net) -> tuple[Net, Grids]:
+    """The inverse of `to_qdq`: the layers with float constants, and their grids. The net has no outputs."""
+    plain, grids = net.copy(nodes=[]), Grids()
+    plain.outputs = []
+    passed: dict[str, tuple[str, Grid]] = {}  # the result of a Q or DQ -> the tensor behind it, and its grid
+    for node in net.nodes:
+        if node.op_type in QDQ:
+            source, grid = passed.get(node.input[0], node.input)[0], grid_of(net, node)
+            passed[node.output[0]] = source, grid
+            if source not in net.constants:
+                grids.tensors.setdefault(source, grid)
+            continue
+        inputs = []
+        for name in node.input:
+            if name in passed:
+                name, grid = passed[name]
+                if name in net.constants:  # each reader gets its own, since layers may share one
+                    values = net.constants[name]
+                    name = plain.add_constant(
+                        name, values if values.dtype.kind == "f" else grid.dequantize(values)
+                    )
+                    grids.tensors[name] = grid
+                elif grid != grids.tensors[name]:
+                    grids.reads[node.name, name] = grid
+            inputs.append(name)
+        plain.nodes.append(edited(node, inputs))
+    return plain, grids
 
 
 def _is_conversion(net: Net, name: str) -> bool:

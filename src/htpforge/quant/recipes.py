@@ -12,13 +12,13 @@ from htpforge.quant.channels import find_strands
 from htpforge.quant.clipping import aligned, clipped, histograms, with_headroom
 from htpforge.quant.correct import correct
 from htpforge.quant.equalize import Prepared, equalize
-from htpforge.quant.export import simulated
-from htpforge.quant.judge import Judge, worst_share
+from htpforge.quant.judge import Judge, typical_share
 from htpforge.quant.net import Net
 from htpforge.quant.ranges import measure
 from htpforge.quant.run import Progress, Runner, decibels, worst_sqnr
 from htpforge.quant.scheme import Scheme
 from htpforge.quant.sensitivity import noise_of
+from htpforge.quant.simulate import simulated
 from htpforge.samples.store import Split, evenly_spaced
 
 FITTING_SAMPLES = 40, 128  # the upper limit falls from the second to the first as tensors grow
@@ -48,7 +48,7 @@ class Quantized:
 
     def activations_only(self) -> "Quantized":
         tensors = {name: grid for name, grid in self.grids.tensors.items() if name not in self.net.constants}
-        return replace(self, grids=Grids(tensors, self.grids.reads))
+        return replace(self, grids=replace(self.grids, tensors=tensors))
 
 
 class Calibrator:
@@ -81,10 +81,9 @@ class Calibrator:
         is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
         prepared = replace(plain, net=with_biases(self.net))
         prepared = self._for_8_bits(prepared, may_add_ops) if is_narrow else with_headroom(equalize(prepared))
+        prepared = aligned(prepared)
         start = Quantized.plain(prepared)
-        fitted = correct(
-            start.net, prepared.scheme, start.grids, self.fitting, refit=is_narrow, progress=self.progress
-        )
+        fitted = correct(start.net, prepared.scheme, start.grids, self.fitting, self.progress)
         # Min-max gets the headroom and the biases of HTP too: the simulation would show only what they cost.
         simple = Quantized.fast(with_headroom(plain))
         simple = replace(simple, net=with_biases_of_htp(simple.net, scheme, simple.grids))
@@ -107,7 +106,7 @@ class Calibrator:
             name: Quantized.plain(with_headroom(choice)).activations_only()
             for name, choice in choices.items()
         }
-        return aligned(self._best(candidates, samples).prepared)
+        return self._best(candidates, samples).prepared
 
     def _worth_opening(self, plain: Prepared) -> list[str]:
         """The few 8-bit HardSwish nodes that cause most of the error of them all."""
@@ -129,12 +128,13 @@ class Calibrator:
         judge = Judge(self.net)
         exact = Runner(judge.view(self.net))
         runs = [Runner(simulated(judge.view(each.net), each.grids)) for each in candidates.values()]
-        sums: np.ndarray | float = 0.0
+        energies = []
         for number, feed in enumerate(samples, 1):
             expected = exact(feed)
-            sums += np.array([judge.energies(expected, run(feed)) for run in runs])
+            energies.append([judge.energies(expected, run(feed)) for run in runs])
             self.progress("comparing candidates", number, len(samples))
-        scores = {name: decibels(1, worst_share(np.asarray(sums)[i])) for i, name in enumerate(candidates)}
+        by_candidate = zip(candidates, np.swapaxes(energies, 0, 1), strict=True)
+        scores = {name: decibels(1, typical_share(each)) for name, each in by_candidate}
         best = max(scores, key=lambda name: scores[name])
         listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
         print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")

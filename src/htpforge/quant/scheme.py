@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from onnx import NodeProto
 
 from htpforge.errors import UserError, did_you_mean
+from htpforge.qnn.socs import Soc, find_soc
 from htpforge.quant.grid import Grid, Range
 from htpforge.quant.net import Net
 
@@ -19,6 +20,7 @@ class Precision(NamedTuple):
     activations: int
 
 
+DEFAULT_SOC = find_soc("SM8650")
 FP16 = Precision(0, 0)
 PRECISIONS = {"w8a8": Precision(8, 8), "w8a16": Precision(8, 16), "w16a16": Precision(16, 16), "fp16": FP16}
 
@@ -30,6 +32,7 @@ class Scheme:
     layers: Mapping[str, Precision] = field(default_factory=dict)  # by node name
     ranges: Mapping[str, Range] = field(default_factory=dict)  # by tensor name, in place of measured ones
     grids: Mapping[str, Grid] = field(default_factory=dict)  # by tensor name, from an encodings file
+    soc: Soc = DEFAULT_SOC  # whose arithmetic the weights are fitted to
 
     def of(self, node: NodeProto) -> Precision:
         return self.layers.get(node.name, self.default)

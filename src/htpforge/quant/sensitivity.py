@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from htpforge.quant.judge import Judge, worst_share
+from htpforge.quant.judge import Judge, typical_share
 from htpforge.quant.net import Net
 from htpforge.quant.run import Progress, Tensors, Walker, no_progress
 from htpforge.samples.store import Split
@@ -23,12 +23,12 @@ def noise_of(
     at: dict[int, list[str]] = {}
     for name, (index, _) in probes.items():
         at.setdefault(index, []).append(name)
-    sums: dict[str, np.ndarray] = {}
+    energies: dict[str, list[np.ndarray]] = {name: [] for name in probes}
     for number, feed in enumerate(samples):
         expected = walk.finish(feed)
         for index, live, _ in chain([(-1, feed, feed)], walk.steps(feed)):
             for name in at.get(index, ()):
                 actual = walk.finish(live | probes[name][1](live), index + 1)
-                sums[name] = sums.get(name, 0) + judge.energies(expected, actual)
+                energies[name].append(judge.energies(expected, actual))
         progress("finding sensitive layers", number + 1, len(samples))
-    return {name: worst_share(sums[name]) for name in probes}
+    return {name: typical_share(np.array(energies[name])) for name in probes}

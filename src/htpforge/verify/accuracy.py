@@ -65,7 +65,7 @@ def verify(
             **compare(
                 open_emulator, graph["name"], reference.model, used, metric=metric, bgr=bgr, progress=progress
             ),
-            "layers": _layers(model, reference.quantized, samples),
+            "layers": _layers(model, reference.quantized, samples, info["arch"]),
         }
         print(*_summary(entry), sep="\n")
         enforce(entry, limits)
@@ -111,7 +111,9 @@ def _check_interface(graph: Mapping[str, Any], model: onnx.ModelProto) -> None:
         )
 
 
-def _layers(model: onnx.ModelProto, quantized: Path | None, samples: SampleSet) -> list[dict[str, Any]]:
+def _layers(
+    model: onnx.ModelProto, quantized: Path | None, samples: SampleSet, arch: str | None
+) -> list[dict[str, Any]]:
     """From calibration samples, since these figures steer the user's next choice."""
     if quantized is None or not samples.calibration:
         return []
@@ -119,7 +121,8 @@ def _layers(model: onnx.ModelProto, quantized: Path | None, samples: SampleSet) 
     def plain(value: Any) -> Any:
         return value if isinstance(value, str) else round(max(-DB_LIMIT, min(DB_LIMIT, float(value))), 1)
 
-    found = layer_errors(model, onnx.load(quantized), samples.calibration.spread(_DIAGNOSED_SAMPLES))
+    few = samples.calibration.spread(_DIAGNOSED_SAMPLES)
+    found = layer_errors(model, onnx.load(quantized), few, int(arch.removeprefix("v")) if arch else None)
     return [{key: plain(value) for key, value in asdict(layer).items()} for layer in found]
 
 
