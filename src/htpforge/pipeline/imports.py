@@ -1,6 +1,7 @@
 """Finds the code that a stage may run, by reading its imports. Nothing is executed."""
 
 import ast
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
@@ -17,16 +18,29 @@ _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+")
 _DYNAMIC_IMPORTS = {"import_module", "iter_modules", "walk_packages", "__import__"}
 _NOT_DATA = (".py", ".pyc", ".pyi", ".typed", ".md", ".orig", "~")
 _NO_DATA_IN = ("htpforge/schemas/", "htpforge/stages/")  # What a schema does to options is in the key.
+_IMPORT_STATEMENT = re.compile(rb"\n(?<!\\\n) *((?:from [\w.]+ )?import (?:\([\w\s,]*\)|[\w., ]+))(?=\n|  #)")
+_SIGN_OF_IMPORT = re.compile("|".join([r"import\W", r"htpforge\.", *_DYNAMIC_IMPORTS]).encode())
 
 Import = tuple[int, str]
 """How many dots an import starts with, and the rest. A name that ends in `*` means all modules there."""
 
 
-def _read_imports(file: Path) -> list[Import]:
+def _parse(source: bytes, *, ours: bool) -> ast.Module:
+    """Our own files are many, and formatted alike. Most need only their import statements parsed."""
+    if ours:
+        pieces = _IMPORT_STATEMENT.split(source)
+        statements, rest = b"\n".join(pieces[1::2]), b"".join(pieces[::2])
+        if not _SIGN_OF_IMPORT.search(rest):
+            with contextlib.suppress(SyntaxError):  # A line of a docstring can start like an import.
+                return ast.parse(statements)
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+
+
+def read_imports(file: Path, *, ours: bool) -> list[Import]:
     """Imports at any depth, and texts that may name a module, as for `python -m`."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.read_bytes())
+        tree = _parse(file.read_bytes(), ours=ours)
     except (SyntaxError, ValueError, OSError):
         return []  # Whatever runs the file reports this.
     found: list[Import] = []
@@ -53,6 +67,7 @@ class CodeFinder:
         self.root = root
         self.watch = watch
         self._imports: dict[Path, list[Import]] = {}
+        self._own_modules: dict[str, list[tuple[Path, str]]] = {}
 
     def of_file(self, file: str, *, packages: bool = True) -> Code:
         """A user's file. `packages` is off for a script, which may run under another Python."""
@@ -149,7 +164,7 @@ class CodeFinder:
             if has_data and file.name == "__init__.py":
                 pending += self._data(file.parent, label.removesuffix(file.name))
             if file not in self._imports:
-                self._imports[file] = _read_imports(file) if file.suffix == ".py" else []
+                self._imports[file] = read_imports(file, ours=ours) if file.suffix == ".py" else []
             for level, name in self._imports[file]:
                 if level:
                     above = "".join(f"{part}/" for part in label.split("/")[:-level])
@@ -172,7 +187,9 @@ class CodeFinder:
         if top in sys.stdlib_module_names or not packages:
             return []
         if top in ("htpforge", own):
-            return list(self._installed(name, follow=True))
+            if name not in self._own_modules:
+                self._own_modules[name] = list(self._installed(name, follow=True))
+            return self._own_modules[name]
         if not ours and (files := list(self._installed(name, follow=False))):
             return files
         if top not in code["libraries"]:
