@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -181,3 +182,26 @@ def test_an_input_is_channel_first_if_it_reaches_a_pool_in_its_own_order():
             y = GlobalAveragePool (s)
         }""")
     assert [found.channel_first for found in model_inputs(model)] == [True, False]
+
+
+def test_the_files_are_the_same_on_any_number_of_threads(run, data, tmp_path, monkeypatch):
+    fill(data, 21)
+    written = []
+    for threads in (1, 4):
+        monkeypatch.setattr("htpforge.samples.collect.thread_count", lambda _, threads=threads: threads)
+        run(data)
+        written.append({path: path.read_bytes() for path in (tmp_path / "out").rglob("*.*")})
+    assert len(written[0]) == 22
+    assert written[0] == written[1]
+
+
+def test_a_users_function_is_called_on_the_stages_own_thread(run, data, monkeypatch):
+    monkeypatch.setattr("htpforge.samples.collect.thread_count", lambda _: 4)
+    threads = set()
+
+    def prepare(path):
+        threads.add(threading.current_thread())
+        return np.load(path)
+
+    run(fill(data, 6), reader={"preprocess": prepare})
+    assert threads == {threading.current_thread()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.parallel import in_order, thread_count
 from htpforge.quant.grid import Range, snap
 from htpforge.quant.linear import Linear
 from htpforge.quant.net import Net, attribute, describe
@@ -31,43 +32,74 @@ class Measured:
 def measure(
     net: Net, samples: Split, channel_axes: Mapping[str, int] | None = None, progress: Progress = no_progress
 ) -> Measured:
-    found, walk = Measured(), Walker(net)
-    layers = {node.name: layer for node in net.nodes if (layer := Linear.of(net, node))}
-    for number, feed in enumerate(samples):
-        for name, values in walk(feed):
-            for node in net.readers[name]:
-                if (layer := layers.get(node.name)) and name == node.input[0]:
-                    others = tuple(axis for axis in range(values.ndim) if axis != layer.channel_axis)
-                    share = values.mean(others).astype(np.float64) / len(samples)
-                    found.means[node.name] = found.means.get(node.name, 0) + share
-            if net.is_activation(name):
-                low, high = _record(found, net, name, values, (channel_axes or {}).get(name))
-                if not math.isfinite(high - low):
-                    place = (
-                        f"the output of {describe(net.writer[name])}" if name in net.writer else "an input"
-                    )
-                    raise UserError(
-                        f"{samples.sources[number]}: tensor '{name}', {place}, holds NaN or infinity.",
-                        "No integer can stand for that. Check the sample and its preprocessing.",
-                    )
-        progress("measuring ranges", number + 1, len(samples))
+    """Samples are measured side by side, and added up in their order, so threads do not change a sum."""
+    found, meter = Measured(), _Meter(net, samples, channel_axes or {})
+    threads = thread_count(meter.walk.peak_bytes)
+    for done, one in enumerate(in_order(meter.measure, range(len(samples)), threads), 1):
+        _add(found, one)
+        progress("measuring ranges", done, len(samples))
     found.ranges = {name: snap(*ends) for name, ends in found.ranges.items()}
     found.row_peaks = {name: math.floor(peak + 1 / 256) for name, peak in found.row_peaks.items()}
     return found
 
 
-def _record(found: Measured, net: Net, name: str, values: np.ndarray, axis: int | None) -> Range:
-    lows = highs = values
-    if axis is not None:
-        others = tuple(index for index in range(values.ndim) if index != axis)
-        lows, highs = values.min(others, initial=0), values.max(others, initial=0)
+def _add(found: Measured, one: Measured) -> None:
+    for name, (low, high) in one.ranges.items():
+        least, greatest = found.ranges.get(name, (low, high))
+        found.ranges[name] = min(least, low), max(greatest, high)
+    for name, (lows, highs) in one.channels.items():
         before = found.channels.get(name, (lows, highs))
         found.channels[name] = np.minimum(before[0], lows), np.maximum(before[1], highs)
-    low, high = float(lows.min(initial=0)), float(highs.max(initial=0))
-    least, greatest = found.ranges.get(name, (low, high))
-    found.ranges[name] = min(least, low), max(greatest, high)
-    reader = net.only_reader(name)
-    if reader and reader.op_type == "Softmax":
-        peak = float(values.max(attribute(reader, "axis", -1)).min())
+    for name, peak in one.row_peaks.items():
         found.row_peaks[name] = min(found.row_peaks.get(name, peak), peak)
-    return low, high
+    for name, share in one.means.items():
+        found.means[name] = found.means.get(name, 0) + share
+
+
+class _Meter:
+    """Measures one sample at a time, from any thread."""
+
+    def __init__(self, net: Net, samples: Split, channel_axes: Mapping[str, int]) -> None:
+        self.net, self.samples, self.channel_axes = net, samples, channel_axes
+        self.walk = Walker(net)
+        self.layers: dict[str, dict[str, int]] = {}  # a tensor -> its linear readers, with their channel axes
+        self.softmax_axes: dict[str, int] = {}
+        for node in net.nodes:
+            if layer := Linear.of(net, node):
+                self.layers.setdefault(node.input[0], {})[node.name] = layer.channel_axis
+            elif node.op_type == "Softmax" and net.only_reader(node.input[0]):
+                self.softmax_axes[node.input[0]] = attribute(node, "axis", -1)
+
+    def measure(self, number: int) -> Measured:
+        """Its `means` are this sample's share of the means over all samples."""
+        net, found = self.net, Measured()
+        for name, values in self.walk(self.samples[number]):
+            if net.is_activation(name):
+                low, high = found.ranges[name] = self._range(found, name, values)
+                if not math.isfinite(high - low):
+                    raise self._not_finite(name, number)
+            for layer, axis in self.layers.get(name, {}).items():
+                mean = values.mean(_other_axes(values, axis))
+                found.means[layer] = mean.astype(np.float64) / len(self.samples)
+        return found
+
+    def _range(self, found: Measured, name: str, values: np.ndarray) -> Range:
+        lows = highs = values
+        if name in self.channel_axes:
+            others = _other_axes(values, self.channel_axes[name])
+            lows, highs = found.channels[name] = values.min(others, initial=0), values.max(others, initial=0)
+        if name in self.softmax_axes:
+            found.row_peaks[name] = float(values.max(self.softmax_axes[name]).min())
+        return float(lows.min(initial=0)), float(highs.max(initial=0))
+
+    def _not_finite(self, name: str, number: int) -> UserError:
+        writer = self.net.writer.get(name)
+        place = f"the output of {describe(writer)}" if writer else "an input"
+        return UserError(
+            f"{self.samples.sources[number]}: tensor '{name}', {place}, holds NaN or infinity.",
+            "No integer can stand for that. Check the sample and its preprocessing.",
+        )
+
+
+def _other_axes(values: np.ndarray, axis: int) -> tuple[int, ...]:
+    return tuple(index for index in range(values.ndim) if index != axis)

@@ -61,6 +61,17 @@ class Walker:
             if name in net.types and name not in net.outputs:
                 self._spent[index].append(name)
 
+    @property
+    def peak_bytes(self) -> int:
+        """About the most that a walk holds at once, taking each value for a float32."""
+        net = self._net
+        held = peak = sum(math.prod(net.shape(name)) for name in net.inputs)
+        for runner, spent in zip(self._runners, self._spent, strict=True):
+            held += sum(math.prod(net.shape(name)) for name in runner.outputs)
+            peak = max(peak, held)
+            held -= sum(math.prod(net.shape(name)) for name in spent)
+        return 4 * peak
+
     def __call__(self, feed: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
         yield from ((name, feed[name]) for name in self._net.inputs)
         for _, _, made in self.steps(feed):

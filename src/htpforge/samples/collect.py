@@ -1,6 +1,7 @@
 """Splitting samples into a calibration set and a held-out one, and writing both."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.parallel import in_order, thread_count
 from htpforge.samples.inputs import ModelInput
 from htpforge.samples.reader import Reader, Sample
 from htpforge.samples.store import Feed, SampleSet, evenly_spaced, write_samples
@@ -50,9 +52,16 @@ def collect(
         else:
             calibration, held_out = split(found, holdout_fraction)
 
+        threads = 1  # A user's function may keep state, so it gets the files in turn.
+        if not callable(reader.preprocess):
+            threads = thread_count(sum(8 * math.prod(wanted.shape) for wanted in reader.inputs))
+            # The filters belong to the process, so the threads cannot each set and restore them.
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+
         def load(samples: Sequence[Sample], before: int) -> Iterator[tuple[str, Feed]]:
-            for done, sample in enumerate(samples, before + 1):
-                yield sample.name, sample.load()
+            loaded = in_order(lambda sample: (sample.name, sample.load()), samples, threads)
+            for done, named in enumerate(loaded, before + 1):
+                yield named
                 progress("reading samples", done, len(calibration) + len(held_out))
 
         calibration[0].load()  # The reader settles on its preprocessing at the first file.

@@ -103,14 +103,15 @@ def _not_an_image(wanted: ModelInput) -> UserError:
 def load_image(path: Path, source: str, steps: Preprocess, dtype: np.dtype) -> np.ndarray:
     """One image as the model takes it, without the batch axis."""
     image = _decode(path, source).convert("L" if steps.color == "GRAY" else "RGB")
-    pixels = np.atleast_3d(np.asarray(_fit(image, steps, source), np.float64))
+    planes = [np.asarray(plane, np.float64) for plane in _fit(image, steps, source).split()]
     if steps.color == "BGR":
-        pixels = pixels[..., ::-1]
-    values = np.full((steps.height, steps.width, pixels.shape[2]), steps.pad_value)
-    values[: pixels.shape[0], : pixels.shape[1]] = (pixels * steps.scale - steps.mean) / steps.std
+        planes.reverse()
+    values = np.full((len(planes), steps.height, steps.width), steps.pad_value)
+    for channel, pixels, mean, std in zip(values, planes, steps.mean, steps.std, strict=True):
+        channel[: pixels.shape[0], : pixels.shape[1]] = (pixels * steps.scale - mean) / std
     if dtype.kind != "f":
         values = np.rint(values).astype(np.int64)
-    return values.transpose(2, 0, 1) if steps.layout == "NCHW" else values
+    return values if steps.layout == "NCHW" else values.transpose(1, 2, 0)
 
 
 def _decode(path: Path, source: str) -> Image.Image:

@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import yaml
-
 from htpforge.errors import UserError
 
 METADATA_KEY = "paddle.inference_yml"
@@ -18,6 +16,8 @@ Steps = dict[str, Any]
 
 def read_preprocess(text: str | bytes, where: str = "inference.yml") -> Steps:
     """The target size is left out: the model's static shape decides it."""
+    import yaml
+
     try:
         document = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError as error:
