@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from htpforge.build.job import Job
 from htpforge.build.kernels import common_kernels
@@ -21,6 +21,9 @@ from htpforge.build.sources import Progress
 from htpforge.build.store import Outputs, Store, remove
 from htpforge.pipeline.model import folder_of
 from htpforge.pipeline.stage_types import drop_bytecode
+
+if TYPE_CHECKING:
+    from htpforge.build.head_start import HeadStart
 
 # Outputs must not depend on the number of cores, the hash seed, the locale or the time zone.
 STAGE_ENVIRONMENT = {
@@ -59,7 +62,7 @@ class Executor(Protocol):
         """Stop all jobs, and return when nothing of them is left."""
 
 
-class _Keeper:
+class Keeper:
     def __init__(self, root: Path, held: list[int]) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-X", "utf8", "-m", "htpforge.build.keeper", *map(str, held)],
@@ -71,13 +74,17 @@ class _Keeper:
             start_new_session=True,  # Out of reach of what kills the build, so that it can clean up.
         )
 
-    def run(self, order: dict[str, Any], progress: Progress) -> dict[str, Any]:
-        """All events of one stage, merged. There is no `exit` if the keeper itself has died."""
-        assert self.process.stdin and self.process.stdout
-        told: dict[str, Any] = {}
+    def send(self, order: dict[str, Any]) -> None:
+        assert self.process.stdin
         with contextlib.suppress(BrokenPipeError, ValueError):
             self.process.stdin.write(json.dumps(order).encode() + b"\n")
             self.process.stdin.flush()
+
+    def run(self, order: dict[str, Any], progress: Progress) -> dict[str, Any]:
+        """All events of one stage, merged. There is no `exit` if the keeper itself has died."""
+        assert self.process.stdout
+        told: dict[str, Any] = {}
+        self.send(order)
         for line in self.process.stdout:
             with contextlib.suppress(ValueError):
                 told |= json.loads(line)
@@ -124,12 +131,15 @@ def _check_space(folder: Path) -> None:
 class LocalExecutor:
     """`root` is the stages' working folder. Keepers inherit the descriptors in `held`, and so their locks."""
 
-    def __init__(self, root: Path, store: Store, held: Iterable[int] = ()) -> None:
+    def __init__(
+        self, root: Path, store: Store, held: Iterable[int] = (), head_start: "HeadStart | None" = None
+    ) -> None:
         self.root = root
         self.store = store
         self._held = list(held)
-        self._keepers: list[_Keeper] = []
-        self._idle: list[_Keeper] = []
+        self._head_start = head_start
+        self._keepers: list[Keeper] = []
+        self._idle: list[Keeper] = []
         self._lock = threading.Lock()
         self._closed = False
 
@@ -138,7 +148,8 @@ class LocalExecutor:
             if self._closed:
                 return {}
             if not self._idle:
-                self._keepers.append(_Keeper(self.root, self._held))
+                early = self._head_start and self._head_start.take(set(order["libraries"]))
+                self._keepers.append(early or Keeper(self.root, self._held))
                 self._idle.append(self._keepers[-1])
             keeper = self._idle.pop()
         told = keeper.run(order, progress)
@@ -161,6 +172,7 @@ class LocalExecutor:
         scratch, work = self.store.scratch(), self.root / job["work"]
         outputs = {name: str(scratch / file) for name, file in job["outputs"].items()}
         order: dict[str, Any] = {"log": str(log), "env": job["env"], "timeout": job["timeout"]}
+        order["libraries"] = [name for code in job["code"] for name in code["libraries"] if job["uses"]]
         order["scratch"] = [str(scratch), str(work)]
         order |= {"job": job, "outputs": outputs} if job["uses"] else {"shell": self._shell(job, outputs)}
         try:

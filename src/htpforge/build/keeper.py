@@ -1,13 +1,12 @@
 """A process that runs one stage at a time for a build, and outlives neither the build nor a stage.
 
 It reads orders from stdin and writes events to stdout, each a line of JSON. When stdin ends, however the
-build died, it kills the stage with all its descendants. Python stages are forks of it, so numpy and onnx
-are imported once, and a native crash is one failed task.
+build died, it kills the stage with all its descendants. Python stages are forks of it, so the large
+libraries are imported once, and a native crash is one failed task.
 """
 
 import contextlib
 import gc
-import importlib
 import json
 import os
 import select
@@ -17,8 +16,9 @@ import sys
 import time
 from typing import Any
 
-# These start no thread when they are imported, so they are safe to fork.
-_PRELOADED = ("numpy", "onnx", "onnx_ir")
+from htpforge.allocator import keep_freed_memory
+from htpforge.build.preload import needed_now, needed_soon, preload
+
 _LONGEST_ARGUMENT = 100_000  # Linux takes 128 KiB. A command that gathers many inputs can pass that.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -87,10 +87,6 @@ class _Keeper:
             return os.posix_spawn("/bin/sh", command, env, file_actions=streams, setpgroup=0, setsigdef=reset)
         from htpforge.build.child import run_stage
 
-        for library in _PRELOADED:
-            if any(library in code["libraries"] for code in order["job"]["code"]):
-                with contextlib.suppress(Exception):  # The stage will fail on it, and say so.
-                    importlib.import_module(library)
         gc.freeze()
         if pid := os.fork():
             with contextlib.suppress(OSError):
@@ -113,25 +109,31 @@ class _Keeper:
         finally:
             os._exit(1)
 
-    def _wait(self, pid: int, timeout: float | None) -> dict[str, Any] | None:
-        """How the stage ended, or None if the build has gone."""
+    def _wait(self, pid: int, timeout: float | None, chores: list[str]) -> dict[str, Any] | None:
+        """How the stage ended, or None if the build has gone. Meanwhile it imports `chores`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             done, status = os.waitpid(pid, os.WNOHANG)
             if done:
                 return {"exit": os.waitstatus_to_exitcode(status)}
             left = None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600)
-            ready = select.select([0, self.woken], [], [], left)[0]
+            ready = select.select([0, self.woken], [], [], 0 if chores else left)[0]
             if 0 in ready or (ready and set(os.read(self.woken, 4096)) != {signal.SIGCHLD}):
                 return None
             if deadline is not None and time.monotonic() >= deadline and not ready:
                 return {"exit": None}
+            if chores and not ready:
+                preload(chores.pop(0))
 
     def serve(self) -> None:
         for line in sys.stdin.buffer:
             if not line.endswith(b"\n"):
                 return
             order = json.loads(line)
+            for module in needed_now(order["libraries"]):
+                preload(module)
+            if "log" not in order:  # There is no stage to run yet.
+                continue
             try:
                 with open(order["log"], "wb") as log:
                     pid = self._start(order, log.fileno())
@@ -140,7 +142,7 @@ class _Keeper:
                 continue
             try:
                 self.send(started=pid)
-                ending = self._wait(pid, order["timeout"])
+                ending = self._wait(pid, order["timeout"], needed_soon(order["libraries"]))
             finally:
                 _kill_all(pid)
             if ending is None:
@@ -153,5 +155,6 @@ class _Keeper:
 if __name__ == "__main__":
     os.umask(0o022)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    keep_freed_memory()
     _Keeper([int(descriptor) for descriptor in sys.argv[1:]]).serve()
     os._exit(0)

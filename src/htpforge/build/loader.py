@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from doit import doit_cmd
 from doit.cmd_base import TaskLoader2
@@ -16,6 +16,9 @@ from doit.reporter import ZeroReporter
 
 from htpforge.errors import UserError
 from htpforge.pipeline.files import write_json
+
+if TYPE_CHECKING:
+    from htpforge.build.head_start import HeadStart
 
 _REFUSED = {
     "ignore": "`doit ignore` would leave stale files behind. Name the stages that you want instead.",
@@ -108,8 +111,10 @@ class Loader(TaskLoader2):
                 "`doit --single` would build from stale inputs.", "Tasks that are current cost nothing."
             )
         self.workspace = Workspace(Path.cwd())
+        self._head_start: HeadStart | None = None
         try:
-            self.plan = self.workspace.plan(dict(doit_cmd._CMDLINE_VARS or {}))
+            overrides = dict(doit_cmd._CMDLINE_VARS or {})
+            self.plan = self.workspace.plan(overrides, self._start_early if command == "run" else None)
         except UserError:
             report = self.workspace.root / LAST_RUN
             if command == "run" and report.exists():  # It must not pass for the report of this run.
@@ -126,6 +131,13 @@ class Loader(TaskLoader2):
             self._session: Any = self._session_type(names) if command == "run" else None
             _around(cmd, lambda: self._run(bridge, names) if command == "run" else self._alone())
         return bridge.tasks()
+
+    def _start_early(self, pipeline: bytes) -> None:
+        """A new plan most often means that stages will run."""
+        from htpforge.build.head_start import HeadStart, is_worth_it
+
+        if is_worth_it(pipeline):
+            self._head_start = HeadStart(self.workspace.root)
 
     def _session_type(self, names: list[str]) -> Any:
         from htpforge.build.session import Session
@@ -152,8 +164,13 @@ class Loader(TaskLoader2):
         if os.environ.get(BUILDING) == str(root):
             raise UserError("A stage cannot run doit in its own repo.", "Use needs to order stages.")
         note = functools.partial(print, "Waiting for another doit in this repo.", file=sys.stderr, flush=True)
-        with lock_on(root, note) as descriptor:
-            yield descriptor
+        early = self._head_start
+        try:
+            with lock_on(root, note, descriptor=early.folder if early else None) as descriptor:
+                yield descriptor
+        finally:
+            if early:
+                early.cancel()
 
     @contextlib.contextmanager
     def _run(self, bridge: Any, names: list[str]) -> Iterator[None]:
@@ -171,7 +188,13 @@ class Loader(TaskLoader2):
             store.in_use(lambda: display.warn("Waiting for `htpforge cache` to finish.")),
         ):
             bridge.session = self._session(
-                workspace, self.plan, store, display, force=params["always"], repo_lock=lock
+                workspace,
+                self.plan,
+                store,
+                display,
+                force=params["always"],
+                repo_lock=lock,
+                head_start=self._head_start,
             )
             with bridge.session.running(selected, locked=params["locked"]):
                 yield

@@ -21,9 +21,15 @@ def _take(descriptor: int, kind: int, on_wait: Callable[[], None] | None) -> Non
 
 
 @contextlib.contextmanager
-def lock_on(path: Path, on_wait: Callable[[], None], *, shared: bool = False) -> Iterator[int]:
-    """Lock a folder, or a file that stays. A child that inherits the descriptor holds the lock too."""
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+def lock_on(
+    path: Path, on_wait: Callable[[], None], *, shared: bool = False, descriptor: int | None = None
+) -> Iterator[int]:
+    """Lock a folder, or a file that stays. A child that inherits the descriptor holds the lock too.
+
+    If the path is open already, give its `descriptor`. It is closed at the end.
+    """
+    if descriptor is None:
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
         _take(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, on_wait)
         yield descriptor

@@ -22,13 +22,22 @@ from htpforge.pipeline.model import ARTIFACTS, Plan, Task
 
 if TYPE_CHECKING:
     from htpforge.build.executor import Executor
+    from htpforge.build.head_start import HeadStart
 
 LAST_RUN = f"{ARTIFACTS}/last-run.json"
 
 
 class Session:
     def __init__(
-        self, workspace: Workspace, plan: Plan, store: Store, display: Display, *, force: bool, repo_lock: int
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        store: Store,
+        display: Display,
+        *,
+        force: bool,
+        repo_lock: int,
+        head_start: "HeadStart | None" = None,
     ) -> None:
         self.workspace = workspace
         self.plan = plan
@@ -43,6 +52,7 @@ class Session:
         )
         self.results: dict[str, Result] = {}
         self._repo_lock = repo_lock
+        self._head_start = head_start
         self._executor: Executor | None = None
         self._starting = threading.Lock()
         self._built: set[str] = set()  # Keys that ran in this session: a forced run need not repeat them.
@@ -138,7 +148,7 @@ class Session:
     def _open_executor(self) -> "Executor":
         from htpforge.build.executor import LocalExecutor
 
-        return LocalExecutor(self.workspace.root, self.store, [self._repo_lock])
+        return LocalExecutor(self.workspace.root, self.store, [self._repo_lock], self._head_start)
 
     def _execute(self, recipe: Recipe) -> Outputs:
         from htpforge.build.job import make_job

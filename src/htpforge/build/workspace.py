@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -35,8 +35,8 @@ class Workspace:
         if self.store_folder != root / STORE:  # Other repos may be using it.
             self.folder /= f"repos/{hashlib.sha256(os.fsencode(root)).hexdigest()[:16]}"
 
-    def plan(self, overrides: Mapping[str, str]) -> Plan:
-        plan = load_plan(self.root, overrides, self.folder / "plan.json")
+    def plan(self, overrides: Mapping[str, str], on_planning: Callable[[bytes], None] | None = None) -> Plan:
+        plan = load_plan(self.root, overrides, self.folder / "plan.json", on_planning)
         ignore = self.root / STORE / ".gitignore"
         if self.store_folder == ignore.parent and not ignore.exists():
             with contextlib.suppress(OSError):

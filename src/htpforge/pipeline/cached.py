@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from htpforge.errors import UserError
@@ -31,8 +31,13 @@ def _read(root: Path) -> bytes:
     return data
 
 
-def load_plan(root: Path, overrides: Mapping[str, str], kept: Path) -> Plan:
-    """The plan of a repo, from the file `kept` if nothing that it was made from has changed."""
+def load_plan(
+    root: Path, overrides: Mapping[str, str], kept: Path, on_planning: Callable[[bytes], None] | None = None
+) -> Plan:
+    """The plan of a repo, from the file `kept` if nothing that it was made from has changed.
+
+    Otherwise `on_planning` is first called with the pipeline's text.
+    """
     data = _read(root)
     search = [
         folder
@@ -49,6 +54,8 @@ def load_plan(root: Path, overrides: Mapping[str, str], kept: Path) -> Plan:
     ]
     saved = read_json(kept)
     if saved.get("context") != context or any(signature(p) != was for p, was in saved["watched"].items()):
+        if on_planning:
+            on_planning(data)
         import htpforge.schemas
         from htpforge.pipeline.planner import make_plan
 

@@ -6,6 +6,7 @@ import select
 import signal
 import threading
 
+from htpforge.allocator import keep_freed_memory
 from htpforge.qnn import capi, native
 
 
@@ -17,6 +18,7 @@ def serve(folder: str) -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # The libraries print; that must not reach the replies.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    keep_freed_memory()
     library = native.Library(folder)
     while requests.peek(1):
         method, arguments = pickle.load(requests)

@@ -1,0 +1,22 @@
+"""Has glibc keep freed memory for reuse.
+
+By default it hands large blocks back to the kernel, and the next tensor of that size is faulted in page by
+page. The limits below are the highest that glibc would move to by itself.
+"""
+
+import contextlib
+import ctypes
+import sys
+
+_LARGEST_REUSED_BLOCK = 32 << 20
+_MOST_KEPT = 64 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """For this process and its forks, but not for the programs that they start."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # Not every C library has it.
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BLOCK)
+            mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)

@@ -1,0 +1,147 @@
+"""What keepers import ahead of time changes nothing but the time."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from htpforge.build.executor import STAGE_ENVIRONMENT
+from htpforge.build.head_start import is_worth_it
+from support.engine import is_alive, wait_for
+
+STAGES = """
+import os, pathlib, sys, time
+from htpforge import Output, stage
+
+@stage(outputs={"o": Output("o")})
+def look(ctx):
+    ctx.outputs["o"].write_text(" ".join(sorted({"numpy", "onnx", "onnxruntime"} & set(sys.modules))))
+    pathlib.Path("pid").write_text(str(os.getpid()))
+    os.rename("pid", "started")
+    while os.path.exists("hold"):
+        time.sleep(0.02)
+"""
+HINT = "# uses: simplify"  # Enough for a keeper to be started ahead of the plan.
+
+
+@pytest.fixture
+def looking(repo):
+    repo.write("plain.py", STAGES)
+    repo.write("model.py", STAGES + "    import numpy, onnx\n")
+    return repo
+
+
+def keepers_in(folder):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink() == folder and b".keeper" in (process / "cmdline").read_bytes():
+                found.append(int(process.name))
+    return found
+
+
+def run_python(code):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | STAGE_ENVIRONMENT, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_no_preloaded_library_starts_a_thread_which_a_fork_would_lose():
+    assert run_python("""if True:
+        import os, sys
+        from htpforge.build.preload import needed_soon, preload
+        for module in needed_soon(["onnx"]):
+            preload(module)
+        print("onnxruntime" in sys.modules, len(os.listdir("/proc/self/task")), needed_soon(["onnx"]))
+    """) == ["True", "1", "[]"]
+
+
+def test_sympy_is_left_unloaded_until_onnx_ir_computes_with_a_free_size():
+    assert run_python("""if True:
+        import sys
+        from htpforge.build.preload import preload
+        preload("onnx_ir")
+        ir = sys.modules["onnx_ir"]
+        size = ir.Shape(["n", 3])[0]
+        print(any(name.startswith("sympy") for name in sys.modules))
+        print((size * 2 + 1).evaluate({"n": 3}))
+        import sympy
+        print(type(sympy).__name__)
+    """) == ["False", "7", "module"]
+
+
+def test_only_a_pipeline_with_a_built_in_stage_gets_a_head_start():
+    assert is_worth_it(b"a:\n  uses: simplify")
+    assert is_worth_it(b'{"uses": "paddle_to_onnx"}')
+    assert not is_worth_it(b"samples: {run: cp a b}\nverify: {uses: ./stages/mine.py}")
+
+
+def test_the_early_keeper_runs_the_first_model_stage_and_shares_the_repos_lock(looking):
+    looking.pipeline("look: {uses: model.py}", HINT)
+    process, stage = looking.start_held()
+    (keeper,) = set(keepers_in(looking.root)) - {stage}
+    os.kill(keeper, signal.SIGSTOP)
+    folder = os.open(looking.root, os.O_RDONLY)
+    try:
+        process.kill()
+        process.wait()
+        with pytest.raises(BlockingIOError):  # No other build may start until the stage has been killed.
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.close(folder)
+        os.kill(keeper, signal.SIGCONT)
+    looking.finish(process, code=-9)
+    wait_for(lambda: not is_alive(stage) and not is_alive(keeper))
+
+
+def test_a_stage_that_needs_no_library_does_not_get_the_early_keeper(looking):
+    looking.pipeline("look: {uses: plain.py}", HINT)
+    process, stage = looking.start_held()
+    assert len(set(keepers_in(looking.root)) - {stage}) == 2
+    (looking / "hold").unlink()
+    looking.finish(process)
+    assert looking.read("artifacts/look/o") == ""
+    assert not keepers_in(looking.root)
+
+
+@pytest.mark.parametrize(
+    ("top", "words", "code"), [("", (), 0), ("bad: 1", (), 3), ("", ("no-such-task",), 3)], ids=str
+)
+def test_an_early_keeper_with_nothing_to_run_does_not_outlive_the_build(looking, top, words, code):
+    looking.pipeline("look: {uses: model.py}")
+    looking.doit()
+    looking.pipeline("look: {uses: model.py}", f"{HINT}\n{top}")
+    process = looking.start(*words, stdout=subprocess.DEVNULL)  # A pipe would wait for the keeper too.
+    assert process.wait() == code
+    assert not keepers_in(looking.root)
+
+
+def test_a_model_stage_still_times_out(looking):
+    looking.pipeline("look: {uses: model.py, timeout: 0.01}", HINT)
+    looking.write("hold", "")
+    assert "the stage timed out after 0.01 s" in looking.doit(code=1)
+    assert not keepers_in(looking.root)
+
+
+def test_freed_memory_is_reused_without_new_page_faults():
+    code = """if True:
+        import resource
+        from htpforge.allocator import keep_freed_memory
+        keep_freed_memory()
+        def work():
+            return len([bytearray(1 << 20) for _ in range(16)])
+        work()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(8):
+            work()
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    (faults,) = run_python(code)
+    assert int(faults) < 256  # The pages of one block
