@@ -137,7 +137,7 @@ def _widen_half_floats(graph: ir.Graph) -> None:
             if value.const_value is not None and value.const_value.dtype in _HALF:
                 set_contents(value, value.const_value.numpy().astype(np.float32))
         tensor = attribute(node, "value")
-        if isinstance(tensor, ir.TensorProtocol) and tensor.dtype in _HALF:
+        if getattr(tensor, "dtype", None) in _HALF:
             set_attribute(node, "value", ir.Tensor(tensor.numpy().astype(np.float32)))
         if node.op_type == "Cast" and attribute(node, "to") in _HALF:
             set_attribute(node, "to", int(ir.DataType.FLOAT))

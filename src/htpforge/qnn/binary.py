@@ -1,6 +1,7 @@
 """Build a context binary together with its context.json, from either backend."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,13 +25,15 @@ def build_binary(
     target = Target.of(options["soc"], options.get("vtcm_mb"), int(options["optimization"]), share_weights)
     suffixes = _suffixes(artifacts)
     sources: Mapping[str, Mapping[str, Source | None]]
-    with Worker(options.get("sdk")) as worker:
-        check_release(options, worker.release())
-        if options["backend"] == "ort":
+    is_ort = options["backend"] == "ort"
+    with Worker(options.get("sdk")) as worker, ThreadPoolExecutor(1) as aside:
+        release = aside.submit(worker.release)  # The libraries load while the graphs are read.
+        graphs = [] if is_ort else [_graph(*pair) for pair in zip(artifacts, suffixes, strict=True)]
+        check_release(options, release.result())
+        if is_ort:
             binary, name, ports = compile_with_ort(_only(artifacts), worker.folder, target)
             sources = {name: ports}
         else:
-            graphs = [_graph(found, suffix) for found, suffix in zip(artifacts, suffixes, strict=True)]
             binary = compile_in(worker, graphs, target)
             sources = {graph.name: sources_of(graph) for graph in graphs}
         info = describe_binary(worker, binary, "What the compiler gave")

@@ -4,6 +4,7 @@ A model's names appear only in escaped string literals, and cleaned in the names
 """
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -182,5 +183,5 @@ def _float(value: float) -> str:
 
 def _string(text: str) -> str:
     """Octal escapes have a fixed length, unlike hex ones. A question mark could start a trigraph."""
-    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode())
-    return f'"{"".join(escaped)}"'
+    escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], text.encode())
+    return f'"{escaped.decode()}"'

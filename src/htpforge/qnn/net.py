@@ -122,13 +122,14 @@ def _tensor_json(tensor: Tensor, ids: Iterator[int]) -> Json:
 def _quantization_json(tensor: Tensor) -> Json:
     encoding, dtype = tensor.encoding, tensor.dtype
     signed = dtype.numpy.kind == "i"
-    lowest = -(2 ** (dtype.bits - 1)) if signed else 0
+    bits = dtype.bits
+    lowest, steps = -(2 ** (bits - 1)) if signed else 0, 2**bits - 1
 
     def grid(scale: float, offset: int) -> Json:
         return {
-            "bitwidth": dtype.bits if encoding else 0,
+            "bitwidth": bits if encoding else 0,
             "minimum": scale * (lowest + offset) + 0.0,
-            "maximum": scale * (lowest + offset + 2**dtype.bits - 1),
+            "maximum": scale * (lowest + offset + steps),
             "scale": scale,
             "offset": offset,
             "is_symmetric": bool(encoding) and signed and offset == 0,
