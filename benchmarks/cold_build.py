@@ -1,9 +1,10 @@
 """Time and memory of a cold build to context.bin at w8a16, beside the standard route; and with more samples.
 
-    python benchmarks/cold_build.py [--models rec det] [--repeats 1]
+    python benchmarks/cold_build.py [--models rec det] [--repeats 3] [--fast-only] [--paddle2onnx PATH]
 
 htpforge starts from the Paddle files and the images. The peer is given a head start: paddle2onnx's model, and
-samples that are preprocessed already. Memory is the peak of all of a build's processes together (PSS).
+samples that are preprocessed already. The routes take turns, and each figure is a median. Memory is the peak
+of all of a build's processes together (PSS).
 """
 
 import argparse
@@ -14,13 +15,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import ocr
+from paddle_convert import paddle2onnx_command
 
 REAL_IMAGES = {"lines": 35, "pages": 18}
 FEW_IMAGES = 16
+RECIPES = ("fast", "accurate")
+PEER = "standard route"
 
 
 class Cost(NamedTuple):
@@ -57,17 +63,36 @@ def measure(command: list[str], folder: Path) -> Cost:
     return Cost(time.perf_counter() - start, cpu() - cpu_before, peak)
 
 
-def median(costs: list[Cost]) -> Cost:
-    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+def in_turns(routes: dict[str, Callable[[], Cost]], repeats: int) -> dict[str, Cost]:
+    """Each route's median. They alternate, so that a slow spell of the machine falls on all alike."""
+    rounds = [{name: route() for name, route in routes.items()} for _ in range(repeats)]
+    return {
+        name: Cost(*map(statistics.median, zip(*(costs[name] for costs in rounds), strict=True)))
+        for name in routes
+    }
 
 
-def cold(repo: Path, model: ocr.Model, images: int, recipe: str, repeats: int) -> Cost:
-    costs = []
-    for _ in range(repeats):
-        shutil.rmtree(repo, ignore_errors=True)
-        ocr.write_repo(repo, model, images, {"precision": "w8a16", "recipe": recipe})
-        costs.append(measure(ocr.doit(), repo))
-    return median(costs)
+def cold(repo: Path, model: ocr.Model, images: int, recipe: str) -> Cost:
+    shutil.rmtree(repo, ignore_errors=True)
+    ocr.write_repo(repo, model, images, {"precision": "w8a16", "recipe": recipe})
+    return measure(ocr.doit(), repo)
+
+
+def peer(repo: Path, model: ocr.Model, paddle2onnx: Path | None = None) -> Cost:
+    """On the samples of the repo's last build. With `paddle2onnx`, it first converts the model itself."""
+    with tempfile.TemporaryDirectory(dir=repo) as scratch:
+        command = ocr.peer(model, repo, "w8a16", Path(scratch, "out"))
+        if paddle2onnx is None:
+            return measure(command, repo)
+        converted = f"{scratch}/model.onnx"
+        source = ocr.test_data() / "models" / model.folder
+        first = measure(paddle2onnx_command(paddle2onnx, source, converted), repo)
+        then = measure([converted if word == str(model.peer_onnx) else word for word in command], repo)
+    return Cost(
+        first.seconds + then.seconds,
+        first.cpu_seconds + then.cpu_seconds,
+        max(first.megabytes, then.megabytes),
+    )
 
 
 def cells(cost: Cost, base: Cost) -> list[str]:
@@ -77,34 +102,45 @@ def cells(cost: Cost, base: Cost) -> list[str]:
     ]
 
 
+def against_peer(repo: Path, name: str, given: argparse.Namespace) -> list[list[str]]:
+    model = ocr.MODELS[name]
+    images = REAL_IMAGES[model.images]
+    routes: dict[str, Callable[[], Cost]] = {
+        recipe: partial(cold, repo, model, images, recipe)
+        for recipe in RECIPES[: 1 if given.fast_only else 2]
+    }
+    routes[PEER] = partial(peer, repo, model)
+    if given.paddle2onnx:
+        routes[f"paddle2onnx, then the {PEER}"] = partial(peer, repo, model, given.paddle2onnx.absolute())
+    costs = in_turns(routes, given.repeats)
+    bar = costs.pop(PEER)
+    return [[name, route, str(images), *cells(cost, bar)] for route, cost in {PEER: bar, **costs}.items()]
+
+
+def scaling(repo: Path, name: str, recipe: str, repeats: int) -> list[str]:
+    sizes = {"few": FEW_IMAGES, "many": 10 * FEW_IMAGES}
+    costs = in_turns(
+        {key: partial(cold, repo, ocr.MODELS[name], n, recipe) for key, n in sizes.items()}, repeats
+    )
+    return [name, recipe, f"{sizes['few']} to {sizes['many']}", *cells(costs["many"], costs["few"])]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=list(ocr.MODELS), default=["rec", "det"])
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--fast-only", action="store_true", help="only `fast` beside the standard route")
+    parser.add_argument("--paddle2onnx", type=Path, help="its program; adds a peer that also converts")
     given = parser.parse_args()
-    against_peer, scaling = [], []
+    header = ["Model", "Route", "Images", "Seconds", "CPU seconds", "Peak MB"]
     with tempfile.TemporaryDirectory() as scratch:
         repo = Path(scratch, "repo")
-        for name in given.models:
-            model = ocr.MODELS[name]
-            images = REAL_IMAGES[model.images]
-            costs = {
-                recipe: cold(repo, model, images, recipe, given.repeats) for recipe in ("fast", "accurate")
-            }
-            commands = [ocr.peer(model, repo, "w8a16", repo / f"peer{n}") for n in range(given.repeats)]
-            peer = median([measure(command, repo) for command in commands])
-            for route, cost in {"standard route": peer, **costs}.items():
-                against_peer.append([name, route, str(images), *cells(cost, peer)])
-            for recipe in ("fast", "accurate"):
-                few, many = (
-                    cold(repo, model, n, recipe, given.repeats) for n in (FEW_IMAGES, 10 * FEW_IMAGES)
-                )
-                scaling.append([name, recipe, f"{FEW_IMAGES} to {10 * FEW_IMAGES}", *cells(many, few)])
-    header = ["Model", "Route", "Images", "Seconds", "CPU seconds", "Peak MB"]
-    print("In brackets: as a share of the standard route's.\n")
-    ocr.print_table(header, against_peer)
-    print("\nWith ten times the samples. In brackets: as a multiple of the smaller build's.\n")
-    ocr.print_table(header, scaling)
+        print("In brackets: as a share of the standard route's.\n")
+        ocr.print_table(header, [row for name in given.models for row in against_peer(repo, name, given)])
+        if not given.fast_only:
+            print("\nWith ten times the samples. In brackets: as a multiple of the smaller build's.\n")
+            rows = [scaling(repo, name, recipe, given.repeats) for name in given.models for recipe in RECIPES]
+            ocr.print_table(header, rows)
 
 
 if __name__ == "__main__":

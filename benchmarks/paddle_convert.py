@@ -26,6 +26,11 @@ pathlib.Path(sys.argv[2]).write_bytes(convert(sys.argv[1]).SerializeToString())
 """
 
 
+def paddle2onnx_command(program, model, out):
+    files = ["--model_filename", "inference.pdmodel", "--params_filename", "inference.pdiparams"]
+    return [str(program), "--model_dir", str(model), *files, "--save_file", str(out)]
+
+
 def measure(command):
     """Seconds, CPU seconds and peak megabytes of one whole process, imports included."""
     with tempfile.TemporaryFile() as log:
@@ -61,10 +66,9 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         ours, theirs = Path(scratch, "ours.onnx"), Path(scratch, "theirs.onnx")
-        files = ["--model_filename", "inference.pdmodel", "--params_filename", "inference.pdiparams"]
         commands = {
             "htpforge": [sys.executable, "-c", OURS, model, ours],
-            "paddle2onnx": [arguments.paddle2onnx, "--model_dir", model, *files, "--save_file", theirs],
+            "paddle2onnx": paddle2onnx_command(arguments.paddle2onnx, model, theirs),
         }
         runs = [[measure(command) for command in commands.values()] for _ in range(arguments.repeats + 1)]
         apart = difference(ours, theirs)
