@@ -19,7 +19,9 @@ _DYNAMIC_IMPORTS = {"import_module", "iter_modules", "walk_packages", "__import_
 _NOT_DATA = (".py", ".pyc", ".pyi", ".typed", ".md", ".orig", "~")
 _NO_DATA_IN = ("htpforge/schemas/", "htpforge/stages/")  # What a schema does to options is in the key.
 _IMPORT_STATEMENT = re.compile(rb"\n(?<!\\\n) *((?:from [\w.]+ )?import (?:\([\w\s,]*\)|[\w., ]+))(?=\n|  #)")
-_SIGN_OF_IMPORT = re.compile("|".join([r"import\W", r"htpforge\.", *_DYNAMIC_IMPORTS]).encode())
+_SIGN_OF_IMPORT = re.compile(
+    "|".join([r"import(?<!_import)\W", r"[\"']htpforge\.", *_DYNAMIC_IMPORTS]).encode()
+)
 
 Import = tuple[int, str]
 """How many dots an import starts with, and the rest. A name that ends in `*` means all modules there."""

@@ -64,7 +64,9 @@ def collect(
                 yield named
                 progress("reading samples", done, len(calibration) + len(held_out))
 
-        calibration[0].load()  # The reader settles on its preprocessing at the first file.
+        first = calibration[0].load()  # The reader settles on its preprocessing at the first file.
+        if not callable(reader.preprocess):
+            calibration[0] = Sample(calibration[0].name, lambda: first)
         return write_samples(
             folder,
             [wanted.name for wanted in reader.inputs],
