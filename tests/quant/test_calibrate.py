@@ -231,3 +231,12 @@ def test_a_chip_that_will_not_do_is_refused_in_the_plan(tmp_path, options, messa
         calibrate: {{uses: calibrate, needs: [simplify, samples], with: {options}}}"""
     with pytest.raises(UserError, match=message):
         make_plan(tmp_path, text.encode(), {})
+
+
+def test_a_scalar_is_subtracted_rightly_after_a_change_of_width(tmp_path):
+    body = "{ d = Gelu(x) b = Add(d, up) y = Sub(b, down) }"
+    source = model(f"(float[16,8] x) => (float[16,8] y) {body}", up=10.0, down=9.5)
+    feeds = feeds_for(source, 2)
+    overrides = {"b": {"precision": "w8a16"}}
+    quantized = calibrate(source, split_of(tmp_path, feeds), precision="w8a8", overrides=overrides)
+    assert sqnr_db(source, quantized, feeds, emulated=True) > 35

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and logic, with broadcasting."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from math import prod
 from typing import Any
@@ -104,7 +105,17 @@ def _stored_alike(values: list[Value]) -> Activation | None:
 
 
 def binary(g: Builder, operation: str, a: Value, b: Value, format: Format) -> Activation:
+    if operation == "Sub" and format.is_quantized and isinstance(b, Constant) and b.data.size == 1:
+        operation, b = "Add", _negated(b)  # Soon after a Convert, HTP can get a scalar's subtraction wrong.
     return broadcast(g, "ElementWiseBinary", [a, b], format, operation=BINARY[operation])
+
+
+def _negated(x: Constant) -> Constant:
+    if x.scale is None:
+        return replace(x, data=np.asarray(-x.data))
+    limits = np.iinfo(x.data.dtype)  # The grid is mirrored, so nothing is rounded.
+    zero_point = limits.min + limits.max - np.asarray(x.zero_point, np.int64)
+    return replace(x, data=np.asarray(~x.data), zero_point=zero_point)
 
 
 def unary(g: Builder, operation: str, x: Value, format: Format) -> Activation:
