@@ -3,8 +3,8 @@
     python benchmarks/cold_build.py [--models rec det] [--repeats 3] [--fast-only] [--paddle2onnx PATH]
 
 htpforge starts from the Paddle files and the images. The peer is given a head start: paddle2onnx's model, and
-samples that are preprocessed already. The routes take turns, and each figure is a median. Memory is the peak
-of all of a build's processes together (PSS).
+samples that are preprocessed already. The routes take turns, and each time is a median. Memory is the peak
+of all of a build's processes together (PSS). Watching it slows a build, so it has a round of its own.
 """
 
 import argparse
@@ -47,47 +47,53 @@ def tree_megabytes(pid: int) -> float:
     return own + sum(map(tree_megabytes, children))
 
 
-def measure(command: list[str], folder: Path) -> Cost:
+def measure(command: list[str], folder: Path, watch_memory: bool) -> Cost:
     def cpu() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     with tempfile.TemporaryFile() as log:
         start, cpu_before, peak = time.perf_counter(), cpu(), 0.0
         process = subprocess.Popen(command, cwd=folder, env=ocr.environment(), stdout=log, stderr=log)
-        while process.poll() is None:
+        while watch_memory and process.poll() is None:
             peak = max(peak, tree_megabytes(process.pid))
             time.sleep(0.04)
-        if process.returncode:
+        if process.wait():
             log.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{log.read().decode()}")
     return Cost(time.perf_counter() - start, cpu() - cpu_before, peak)
 
 
-def in_turns(routes: dict[str, Callable[[], Cost]], repeats: int) -> dict[str, Cost]:
+def in_turns(routes: dict[str, Callable[[bool], Cost]], repeats: int) -> dict[str, Cost]:
     """Each route's median. They alternate, so that a slow spell of the machine falls on all alike."""
-    rounds = [{name: route() for name, route in routes.items()} for _ in range(repeats)]
+    watched = {name: route(True) for name, route in routes.items()}
+    rounds = [{name: route(False) for name, route in routes.items()} for _ in range(repeats)]
     return {
-        name: Cost(*map(statistics.median, zip(*(costs[name] for costs in rounds), strict=True)))
+        name: Cost(
+            statistics.median(costs[name].seconds for costs in rounds),
+            statistics.median(costs[name].cpu_seconds for costs in rounds),
+            watched[name].megabytes,
+        )
         for name in routes
     }
 
 
-def cold(repo: Path, model: ocr.Model, images: int, recipe: str) -> Cost:
+def cold(repo: Path, model: ocr.Model, images: int, recipe: str, watch_memory: bool) -> Cost:
     shutil.rmtree(repo, ignore_errors=True)
     ocr.write_repo(repo, model, images, {"precision": "w8a16", "recipe": recipe})
-    return measure(ocr.doit(), repo)
+    return measure(ocr.doit(), repo, watch_memory)
 
 
-def peer(repo: Path, model: ocr.Model, paddle2onnx: Path | None = None) -> Cost:
+def peer(repo: Path, model: ocr.Model, paddle2onnx: Path | None, watch_memory: bool) -> Cost:
     """On the samples of the repo's last build. With `paddle2onnx`, it first converts the model itself."""
     with tempfile.TemporaryDirectory(dir=repo) as scratch:
         command = ocr.peer(model, repo, "w8a16", Path(scratch, "out"))
         if paddle2onnx is None:
-            return measure(command, repo)
+            return measure(command, repo, watch_memory)
         converted = f"{scratch}/model.onnx"
         source = ocr.test_data() / "models" / model.folder
-        first = measure(paddle2onnx_command(paddle2onnx, source, converted), repo)
-        then = measure([converted if word == str(model.peer_onnx) else word for word in command], repo)
+        first = measure(paddle2onnx_command(paddle2onnx, source, converted), repo, watch_memory)
+        command = [converted if word == str(model.peer_onnx) else word for word in command]
+        then = measure(command, repo, watch_memory)
     return Cost(
         first.seconds + then.seconds,
         first.cpu_seconds + then.cpu_seconds,
@@ -105,11 +111,11 @@ def cells(cost: Cost, base: Cost) -> list[str]:
 def against_peer(repo: Path, name: str, given: argparse.Namespace) -> list[list[str]]:
     model = ocr.MODELS[name]
     images = REAL_IMAGES[model.images]
-    routes: dict[str, Callable[[], Cost]] = {
+    routes: dict[str, Callable[[bool], Cost]] = {
         recipe: partial(cold, repo, model, images, recipe)
         for recipe in RECIPES[: 1 if given.fast_only else 2]
     }
-    routes[PEER] = partial(peer, repo, model)
+    routes[PEER] = partial(peer, repo, model, None)
     if given.paddle2onnx:
         routes[f"paddle2onnx, then the {PEER}"] = partial(peer, repo, model, given.paddle2onnx.absolute())
     costs = in_turns(routes, given.repeats)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,7 +21,7 @@ class Lowering:
         """The first paragraph of the function's docstring, which is written for the docs' op table."""
         return " ".join((inspect.getdoc(self.function) or "").split("\n\n")[0].split())
 
-    @property
+    @cached_property
     def attributes(self) -> list[str]:
         return inspect.getfullargspec(self.function).kwonlyargs
 
