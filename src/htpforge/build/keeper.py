@@ -19,6 +19,8 @@ from typing import Any
 from htpforge.allocator import keep_freed_memory
 from htpforge.build.preload import needed_now, needed_soon, preload
 
+_USUAL_GC = gc.get_threshold()
+_RARE_GC = 50_000  # Imports and graph passes make many objects that last, and scanning them gains nothing.
 _LONGEST_ARGUMENT = 100_000  # Linux takes 128 KiB. A command that gathers many inputs can pass that.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -86,6 +88,7 @@ class _Keeper:
             reset = (signal.SIGPIPE, signal.SIGXFSZ)
             return os.posix_spawn("/bin/sh", command, env, file_actions=streams, setpgroup=0, setsigdef=reset)
         from htpforge.build.child import run_stage
+        from htpforge.pipeline.stage_types import built_in_types
 
         gc.freeze()
         if pid := os.fork():
@@ -105,6 +108,8 @@ class _Keeper:
             for name in order["env"]:
                 os.environ.pop(name, None)
             os.environ.update({name: env[name] for name in order["env"] if name in env})
+            if order["job"]["uses"] not in built_in_types():  # Its cycles may hold large arrays.
+                gc.set_threshold(*_USUAL_GC)
             os._exit(run_stage(order["job"], order["outputs"], self.send))
         finally:
             os._exit(1)
@@ -156,5 +161,6 @@ if __name__ == "__main__":
     os.umask(0o022)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     keep_freed_memory()
+    gc.set_threshold(_RARE_GC)
     _Keeper([int(descriptor) for descriptor in sys.argv[1:]]).serve()
     os._exit(0)
