@@ -5,21 +5,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from htpforge.api import OptionError
-from htpforge.qnn.emulator import emulate
-from htpforge.qnn.lowering import lower
 from htpforge.quant import ops
-from htpforge.quant.export import to_qdq
+from htpforge.quant.exam import Exam, Score
 from htpforge.quant.grid import Grid
 from htpforge.quant.net import Net, attribute
 from htpforge.quant.recipes import Calibrator, Quantized
-from htpforge.quant.run import Runner, Tensors, worst_sqnr
+from htpforge.quant.run import Runner, Tensors
 from htpforge.quant.scheme import PRECISIONS, Scheme
 from htpforge.quant.sensitivity import Probe, noise_of
-from htpforge.samples.store import Split
 
-MARGIN_DB = 3  # aimed for on top of the target, since other samples will score a little differently
-SIMULATED_SAMPLES = 128
-UNSEEN_SAMPLES = 6, 24  # the least, for which fitted ones fill in, and the most
 PROBED_SAMPLES = 6
 TRIES = 6
 CHANNEL_BLOCK = 32
@@ -29,12 +23,12 @@ def widen_to_target(
     calibrator: Calibrator, scheme: Scheme, target_db: float, max_weight_bits: int
 ) -> Quantized:
     """`scheme` is w8a8, but for the layers that the user has set. Those stay as they are."""
-    search = _Search(calibrator, scheme, _share(target_db + MARGIN_DB))
+    search = _Search(calibrator, scheme, target_db)
     emulated: dict[int, float] = {}
 
     def confirm(candidate: Quantized) -> float:
         if id(candidate) not in emulated:
-            emulated[id(candidate)] = _emulated_sqnr(calibrator, candidate, search.unseen)
+            emulated[id(candidate)] = search.exam.emulate(candidate, search.scores[id(candidate)])
         return emulated[id(candidate)]
 
     for candidate, noise in search.candidates(max_weight_bits):
@@ -45,7 +39,7 @@ def widen_to_target(
     least = min(noise for _, noise in tried)
     for other, noise in sorted(tried, key=lambda pair: _width(pair[0])):
         if (noise <= 2 * least or other is candidate) and confirm(other) >= target_db:
-            print(f"No mix has {MARGIN_DB} dB to spare. This one meets the target.")
+            print(f"No mix has {search.exam.margin_db:.1f} dB to spare. This one meets the target.")
             return other
     widest_db = confirm(candidate)
     fixes = ["lower `target_sqnr_db`"]
@@ -67,32 +61,18 @@ def _share(sqnr_db: float) -> float:
     return 10 ** (-min(max(sqnr_db, -100), 300) / 10)
 
 
-def _unseen(calibrator: Calibrator) -> Split:
-    """Calibration samples that no weight was fitted on, as far as there are enough."""
-    least, most = UNSEEN_SAMPLES
-    spare = calibrator.spare.spread(most)
-    if calibrator.fitting is calibrator.spare or len(spare) >= least:
-        return spare
-    more = calibrator.fitting.spread(least - len(spare))
-    return Split(spare.input_names, [*spare.files, *more.files], [*spare.sources, *more.sources])
-
-
-def _emulated_sqnr(calibrator: Calibrator, candidate: Quantized, feeds: Split) -> float:
-    calibrator.progress("confirming on the emulator", 0, 1)
-    graph = lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
-    results = emulate(graph, feeds, soc=candidate.prepared.scheme.soc.name)
-    calibrator.progress("confirming on the emulator", 1, 1)
-    sqnr = worst_sqnr(zip(map(Runner(calibrator.net), feeds), results, strict=True))
-    print(f"On the emulator, {len(feeds)} calibration samples give {sqnr:.1f} dB.")
-    return sqnr
-
-
 class _Search:
     """Noise is a share of the signal's energy. That of separate roundings roughly adds up."""
 
-    def __init__(self, calibrator: Calibrator, scheme: Scheme, goal: float) -> None:
-        self.calibrator, self.net, self.scheme, self.goal = calibrator, calibrator.net, scheme, goal
-        self.unseen = _unseen(calibrator)
+    def __init__(self, calibrator: Calibrator, scheme: Scheme, target_db: float) -> None:
+        self.calibrator, self.net, self.scheme, self.exam = (
+            calibrator,
+            calibrator.net,
+            scheme,
+            Exam(calibrator),
+        )
+        self.goal = _share(target_db + self.exam.margin_db)
+        self.scores: dict[int, Score] = {}
         self.built: dict[frozenset[object], tuple[Quantized, float]] = {}
 
     def candidates(self, max_weight_bits: int) -> Iterator[tuple[Quantized, float]]:
@@ -145,23 +125,9 @@ class _Search:
                 f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
                 "16-bit weights."
             )
-            self.built[key] = candidate, self.noise(candidate)
+            score = self.scores[id(candidate)] = self.exam.simulate(candidate)
+            self.built[key] = candidate, _share(min(score.overall_db, score.checked_db + self.exam.margin_db))
         return self.built[key]
-
-    def noise(self, candidate: Quantized) -> float:
-        """The unseen samples are a fair test, and have to meet the target.
-
-        But they are few, and one close call can cost them 10 dB. So the margin is asked of all the samples.
-        """
-        unseen_db = self.calibrator.sqnr(candidate, self.unseen)
-        print(f"In simulation, {len(self.unseen)} calibration samples give {unseen_db:.1f} dB.")
-        noise = _share(unseen_db + MARGIN_DB)
-        if noise <= self.goal:
-            samples = self.calibrator.samples.spread(SIMULATED_SAMPLES)
-            overall_db = self.calibrator.sqnr(candidate, samples)
-            print(f"With those that the weights were fitted on, {len(samples)} give {overall_db:.1f} dB.")
-            noise = max(noise, _share(overall_db))
-        return noise
 
     def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:
         """Each probe's noise, scaled so that together they explain the noise that was really seen."""

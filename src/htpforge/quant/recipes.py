@@ -15,7 +15,7 @@ from htpforge.quant.equalize import Prepared, equalize
 from htpforge.quant.judge import Judge, typical_share
 from htpforge.quant.net import Net
 from htpforge.quant.ranges import measure
-from htpforge.quant.run import Progress, Runner, decibels, worst_sqnr
+from htpforge.quant.run import Progress, Runner, decibels
 from htpforge.quant.scheme import Scheme
 from htpforge.quant.sensitivity import noise_of
 from htpforge.quant.simulate import simulated
@@ -68,11 +68,6 @@ class Calibrator:
             strands = find_strands(net, scheme, [node.name for node in net.nodes])
             axes = {name: channels.axis for name, channels in strands.items()}
         self.measured = measure(net, samples, axes, progress)
-
-    def sqnr(self, candidate: Quantized, samples: Split) -> float:
-        """Of the worst output, by simulation."""
-        exact, run = Runner(self.net), Runner(simulated(candidate.net, candidate.grids))
-        return worst_sqnr((exact(feed), run(feed)) for feed in samples)
 
     def quantize(self, scheme: Scheme, *, may_add_ops: bool = True) -> Quantized:
         plain = Prepared(self.net, scheme, self.measured)
@@ -147,11 +142,4 @@ def _divide(samples: Split, limit: int) -> tuple[Split, Split]:
         return samples, samples
     count = max(len(samples) // 5, len(samples) - limit)
     spare = {len(samples) - 1 - index for index in evenly_spaced(len(samples), count)}
-
-    def pick(is_spare: bool) -> Split:
-        kept = [index for index in range(len(samples)) if (index in spare) == is_spare]
-        return Split(
-            samples.input_names, [samples.files[i] for i in kept], [samples.sources[i] for i in kept]
-        )
-
-    return pick(False), pick(True)
+    return samples.pick(sorted(set(range(len(samples))) - spare)), samples.pick(sorted(spare))

@@ -1,7 +1,7 @@
 """Running a net, or a part of one, on the CPU."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnxruntime
@@ -105,14 +105,3 @@ def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return math.inf
     return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf
-
-
-def worst_sqnr(pairs: Iterable[tuple[Tensors, Tensors]]) -> float:
-    """The SQNR of the worst float output, over pairs of expected and actual outputs."""
-    sums: dict[str, np.ndarray] = {}
-    for expected, actual in pairs:
-        floats = [name for name, value in expected.items() if value.dtype.kind == "f"]
-        for name in floats or expected:
-            wanted = expected[name].astype(np.float64)
-            sums[name] = sums.get(name, 0) + np.array([energy(wanted), energy(wanted - actual[name])])
-    return min(decibels(*pair) for pair in sums.values())

@@ -36,7 +36,9 @@ class Split:
 
     def spread(self, limit: int | None) -> "Split":
         """At most `limit` of the samples, evenly spaced."""
-        kept = evenly_spaced(len(self), limit)
+        return self.pick(evenly_spaced(len(self), limit))
+
+    def pick(self, kept: Sequence[int]) -> "Split":
         return Split(self.input_names, [self.files[i] for i in kept], [self.sources[i] for i in kept])
 
 
