@@ -1,5 +1,7 @@
 import math
 import tracemalloc
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,11 +11,12 @@ from hypothesis import strategies as st
 from htpforge.errors import UserError
 from htpforge.qnn.compiler import compile_graphs
 from htpforge.qnn.lowering import lower
-from htpforge.quant import recipes
+from htpforge.quant import recipes, smoothing
 from htpforge.quant.auto import _added_bytes
 from htpforge.quant.calibrate import calibrate
 from htpforge.quant.diagnose import layer_errors
 from htpforge.quant.equalize import Prepared, equalize
+from htpforge.quant.exam import Score
 from htpforge.quant.net import Net
 from htpforge.quant.run import no_progress
 from htpforge.quant.scheme import PRECISIONS, Scheme
@@ -66,7 +69,7 @@ STEPS = {
 
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4))
-def test_equalising_never_changes_what_the_model_computes(tmp_path_factory, steps):
+def test_equalising_and_smoothing_never_changes_what_the_model_computes(tmp_path_factory, steps):
     body = " ".join(STEPS[step].format(i=f"t{n}", o=f"t{n + 1}") for n, step in enumerate(steps))
     uneven = np.logspace(-1, 0.3, 4)
     source = model(
@@ -85,6 +88,9 @@ def test_equalising_never_changes_what_the_model_computes(tmp_path_factory, step
     measured = recipes.Calibrator(net, scheme, samples, "accurate", no_progress).measured
     equalized = equalize(Prepared(net, scheme, measured), [node.name for node in net.nodes])
     assert sqnr_db(source, equalized.net.to_onnx(), feeds) > 90
+    with mock.patch.multiple(smoothing, LEAST_GAIN=0, ADDED_SHARE=1):
+        wide = smoothing.smoothed(replace(equalized, scheme=Scheme(PRECISIONS["w8a16"])), measured)
+    assert sqnr_db(source, wide.net.to_onnx(), feeds) > 90
 
 
 def test_the_plain_result_wins_when_fitting_does_harm(tmp_path, monkeypatch):
@@ -223,3 +229,40 @@ def test_weights_are_fitted_to_the_rounding_of_the_chip_that_is_named(tmp_path):
             sqnr_db(source, models[c], held_out, emulated=True, soc=chip) for c in (chip, other)
         )
         assert own_db > other_db + 2
+
+
+def behind_a_gelu(layer):
+    """The last layer's largest weights are for its weakest inputs, and the Gelu keeps equalisation out."""
+    weak = np.logspace(0, -2, 16)
+    first, last = noise(16, 16) * weak, noise(16, 16, seed=1) / weak[:, None]
+    if layer == "Conv":
+        first, last = (weights.T[..., None, None] for weights in (first, last))
+    shape = "1,16,8,8" if layer == "Conv" else "64,16"
+    body = f"{{ a = {layer}(x, first) g = Gelu(a) y = {layer}(g, last) }}"
+    return model(f"(float[{shape}] x) => (float[{shape}] y) {body}", first=first, last=last)
+
+
+@pytest.mark.parametrize("layer", ["Conv", "Gemm", "MatMul"])
+def test_large_weights_on_weak_channels_get_a_mul_of_their_own(tmp_path, monkeypatch, layer):
+    source = behind_a_gelu(layer)
+    samples, held_out = split_of(tmp_path, feeds_for(source, 20)), feeds_for(source, 4, first_seed=500)
+    quantized = calibrate(source, samples)
+    monkeypatch.setattr(smoothing, "LEAST_GAIN", math.inf)
+    assert sqnr_db(source, quantized, held_out) > sqnr_db(source, calibrate(source, samples), held_out) + 10
+    assert [node.op_type for node in quantized.graph.node].count("Mul") == 1
+    assert layer_errors(source, quantized, samples)[-1].weights_db > 35
+
+
+def test_an_even_model_gets_no_mul(tmp_path):
+    quantized = calibrate(block(), split_of(tmp_path, feeds_for(block(), 8)))
+    assert "Mul" not in [node.op_type for node in quantized.graph.node]
+
+
+def test_the_margin_of_auto_grows_when_one_sample_makes_the_error():
+    def margin(noises):
+        score = Score(np.array([[[1.0], [noise]] for noise in noises]), checked=[0])
+        return score.overall_db - score.assured_db
+
+    assert margin([1e-3] * 6) == pytest.approx(3)
+    assert margin([1e-3] * 96) == pytest.approx(1.5)
+    assert margin([1e-6] * 95 + [0.1]) > 4.5

@@ -14,7 +14,7 @@ from htpforge.quant.run import Runner, Tensors
 from htpforge.quant.scheme import PRECISIONS, Scheme
 from htpforge.quant.sensitivity import Probe, noise_of
 
-PROBED_SAMPLES = 6
+PROBED_SAMPLES = 8
 TRIES = 6
 CHANNEL_BLOCK = 32
 
@@ -39,7 +39,7 @@ def widen_to_target(
     least = min(noise for _, noise in tried)
     for other, noise in sorted(tried, key=lambda pair: _width(pair[0])):
         if (noise <= 2 * least or other is candidate) and confirm(other) >= target_db:
-            print(f"No mix has {search.exam.margin_db:.1f} dB to spare. This one meets the target.")
+            print("No mix has a margin to spare. This one meets the target.")
             return other
     widest_db = confirm(candidate)
     fixes = ["lower `target_sqnr_db`"]
@@ -71,7 +71,7 @@ class _Search:
             scheme,
             Exam(calibrator),
         )
-        self.goal = _share(target_db + self.exam.margin_db)
+        self.goal = _share(target_db)
         self.scores: dict[int, Score] = {}
         self.built: dict[frozenset[object], tuple[Quantized, float]] = {}
 
@@ -83,29 +83,32 @@ class _Search:
         wide, floor = self.build(everything, ())
         if floor < self.goal:
             of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
-            yield from self.tries(lambda allowance: self.build(_beyond(of_tensors, allowance), ()), floor)
+            yield from self.tries(of_tensors, None, floor, lambda tensors: self.build(tensors, ()))
         yield wide, floor
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
             sizes = {name: _added_bytes(self.net, name) for name in of_weights}
-            yield from self.tries(
-                lambda allowance: self.build(everything, _beyond(of_weights, allowance, sizes))
-            )
+            yield from self.tries(of_weights, sizes, 0, lambda weights: self.build(everything, weights))
             yield self.build(everything, self.net.constants)
 
     def tries(
-        self, build: Callable[[float], tuple[Quantized, float]], floor: float = 0
+        self,
+        estimates: Mapping[str, float],
+        sizes: Mapping[str, int] | None,
+        floor: float,
+        build: Callable[[Collection[str]], tuple[Quantized, float]],
     ) -> Iterator[tuple[Quantized, float]]:
-        """Allow the narrow layers less and less noise, by as much as the last try missed.
+        """Allow what stays narrow less and less noise, the faster the further the last try missed.
 
-        The first try allows too much, since a try costs little beside the bytes that it may save.
+        The first try allows too much, since a try costs little beside the bytes that it may save. But each
+        is a real step, or one that is no better would pass by luck.
         """
         room = self.goal - floor
-        allowance = 2 * room
+        allowance = min(2 * room, sum(estimates.values()) / 2)
         for _ in range(TRIES):
-            candidate, noise = build(allowance)
+            candidate, noise = build(_beyond(estimates, allowance, sizes))
             yield candidate, noise
-            allowance *= min(max(room / max(noise - floor, room), 1 / 4), 0.7)
+            allowance *= min(max(math.sqrt(room / max(noise - floor, room)), 1 / 3), 0.6)
 
     def build(self, tensors: Collection[str], weights: Collection[str]) -> tuple[Quantized, float]:
         net = self.net
@@ -120,18 +123,18 @@ class _Search:
         key = frozenset(layers.items())
         if key not in self.built:
             scheme = replace(self.scheme, layers={**layers, **self.scheme.layers})
-            candidate = self.calibrator.quantize(scheme, may_add_ops=False)
+            candidate = self.calibrator.quantize(scheme, may_open=False)
             print(
                 f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
                 "16-bit weights."
             )
             score = self.scores[id(candidate)] = self.exam.simulate(candidate)
-            self.built[key] = candidate, _share(min(score.overall_db, score.checked_db + self.exam.margin_db))
+            self.built[key] = candidate, _share(score.assured_db)
         return self.built[key]
 
     def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:
         """Each probe's noise, scaled so that together they explain the noise that was really seen."""
-        samples = self.calibrator.samples.spread(PROBED_SAMPLES)
+        samples = self.exam.telling(self.scores[id(candidate)], PROBED_SAMPLES)
         noise = noise_of(candidate.prepared.net, probes, samples, self.calibrator.progress)
         scale = max(total, 0) / (sum(noise.values()) or math.inf)
         return {name: value * scale for name, value in noise.items()}
@@ -169,7 +172,7 @@ def _added_bytes(net: Net, weights: str) -> int:
     return values.size * (2 * max(CHANNEL_BLOCK // inputs, 1) - 1)
 
 
-def _beyond(noise: Mapping[str, float], allowance: float, sizes: Mapping[str, int] | None = None) -> set[str]:
+def _beyond(noise: Mapping[str, float], allowance: float, sizes: Mapping[str, int] | None) -> set[str]:
     """What has to be widened, if the least harmful (for its size) stays narrow within the allowance."""
     widened = set()
     for name in sorted(noise, key=lambda name: noise[name] / (sizes[name] if sizes else 1)):

@@ -1,6 +1,7 @@
 """Where a quantized model's error arises, by simulation on the CPU."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +47,7 @@ class _Layer:
     result: str  # the QDQ model's tensor before it is rounded
     grid: Grid | None
     with_weights: Runner | None  # the node alone, with its quantized constants
+    reads: Mapping[str, str]  # for each input, the tensor that the QDQ model's node takes in its place
 
 
 def layer_errors(
@@ -77,7 +79,10 @@ def layer_errors(
             from_weights = from_rounding = expected
             if run := layer.with_weights:
                 scaled: Tensors = {
-                    key: live[key] * factors[key] if key in factors else live[key] for key in run.inputs
+                    key: live[key] * factors[read]
+                    if (read := layer.reads.get(key, key)) in factors
+                    else live[key]
+                    for key in run.inputs
                 }
                 from_weights = run(scaled)[name] / factor
             if layer.grid:
@@ -108,8 +113,9 @@ def _layer(exact: Net, rough: Net, grids: Grids, node: NodeProto, twin: NodeProt
         if name in rough.constants and name in grids.tensors:
             constants[name] = grids.tensors[name].round(rough.constants[name])
             inputs[index : index + 1] = [name]
+    reads = dict(zip(node.input, twin.input, strict=False))
     if not constants:
-        return _Layer(node, result, grid, None)
+        return _Layer(node, result, grid, None, reads)
     alone = exact.copy()
     alone.constants |= constants
-    return _Layer(node, result, grid, Runner(alone.part([edited(node, inputs)], node.output[:1])))
+    return _Layer(node, result, grid, Runner(alone.part([edited(node, inputs)], node.output[:1])), reads)

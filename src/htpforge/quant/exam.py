@@ -21,7 +21,7 @@ from htpforge.samples.store import Split, evenly_spaced
 SIMULATED_SAMPLES = 128
 CHECKED_SAMPLES = 6, 16  # the least, for which fitted ones fill in, and the most
 MARGIN_DB = 3  # other samples will score a little differently
-MARGIN_SAMPLES = 24  # with more, the margin falls as their square root
+MARGIN_SAMPLES = 24  # with more, that least margin falls as their square root
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,19 @@ class Score:
     def checked_db(self) -> float:
         return _worst_db(self.energies[self.checked])
 
+    @property
+    def assured_db(self) -> float:
+        """What new samples should reach. The margin is two standard errors of the noise, if that is more."""
+        count, signal, noise = len(self.energies), self.energies[:, 0], self.energies[:, 1]
+        least = 10 ** (MARGIN_DB * min(math.sqrt(MARGIN_SAMPLES / count), 1) / 10)
+        bound = np.maximum(least * noise.mean(0), noise.mean(0) + 2 * noise.std(0) / math.sqrt(count))
+        return min(*map(decibels, signal.mean(0), bound), self.checked_db)
+
 
 class Exam:
     def __init__(self, calibrator: Calibrator) -> None:
         self._calibrator, self._exact = calibrator, Runner(calibrator.net)
         self._samples = calibrator.samples.spread(SIMULATED_SAMPLES)
-        self.margin_db = MARGIN_DB * min(math.sqrt(MARGIN_SAMPLES / len(self._samples)), 1)
         spare = set(calibrator.spare.files)
         unseen = [index for index, file in enumerate(self._samples.files) if file in spare]
         fitted = [index for index, file in enumerate(self._samples.files) if file not in spare]
@@ -57,12 +64,12 @@ class Exam:
         energies = self._energies(self._samples, map(run, self._samples), "simulating")
         checked = list(self._checked)
         if len(self._samples) > 2 * len(checked):  # Among so few, the worst would weigh too much.
-            shares = energies[:, 1] / (energies[:, 0].mean(0) + 1e-30)
-            checked.remove(max(checked, key=lambda index: shares[index].max()))
+            checked.remove(max(checked, key=_harm(energies).__getitem__))
         score = Score(energies, checked)
         print(
-            f"In simulation, {len(energies)} calibration samples give {score.overall_db:.1f} dB, "
-            f"and the {len(checked)} for the check {score.checked_db:.1f} dB."
+            f"In simulation, {len(energies)} calibration samples give {score.overall_db:.1f} dB, and the "
+            f"{len(checked)} for the check {score.checked_db:.1f} dB. "
+            f"With a margin, that is {score.assured_db:.1f} dB."
         )
         return score
 
@@ -79,6 +86,12 @@ class Exam:
         print(f"On the emulator they give {emulated_db:.1f} dB, which suggests {overall_db:.1f} dB for all.")
         return min(emulated_db, overall_db)
 
+    def telling(self, score: Score, count: int) -> Split:
+        """Samples to find sensitive layers on: half of them the worst, which make most of the error."""
+        ranked = np.argsort(-_harm(score.energies), kind="stable").tolist()
+        worst, rest = ranked[: count // 2], ranked[count // 2 :]
+        return self._samples.pick(worst + [rest[i] for i in evenly_spaced(len(rest), count - len(worst))])
+
     def _energies(self, feeds: Split, results: Iterable[Tensors], label: str) -> np.ndarray:
         rows = []
         for feed, actual in zip(feeds, results, strict=True):
@@ -88,6 +101,11 @@ class Exam:
             rows.append([(energy(value), energy(value - actual[name])) for name, value in wanted.items()])
             self._calibrator.progress(label, len(rows), len(feeds))
         return np.swapaxes(rows, 1, 2)
+
+
+def _harm(energies: np.ndarray) -> np.ndarray:
+    """Each sample's noise as a share of the mean signal, in the output where that is greatest."""
+    return (energies[:, 1] / (energies[:, 0].mean(0) + 1e-30)).max(1)
 
 
 def _worst_db(energies: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """The recipes: from a float net and a scheme to the constants and grids of a quantized one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from htpforge.quant.run import Progress, Runner, decibels
 from htpforge.quant.scheme import Scheme
 from htpforge.quant.sensitivity import noise_of
 from htpforge.quant.simulate import simulated
+from htpforge.quant.smoothing import dense_layers, smoothed
 from htpforge.samples.store import Split, evenly_spaced
 
 FITTING_SAMPLES = 40, 128  # the upper limit falls from the second to the first as tensors grow
@@ -63,19 +64,25 @@ class Calibrator:
         self.fitting, self.spare = _divide(
             samples, int(np.clip(FITTING_ELEMENTS // largest, *FITTING_SAMPLES))
         )
-        axes = {}
+        axes: dict[str, int] = {}
+        self._strands: Collection[str] = ()
         if recipe == "accurate":
-            strands = find_strands(net, scheme, [node.name for node in net.nodes])
-            axes = {name: channels.axis for name, channels in strands.items()}
+            strands = self._strands = find_strands(net, scheme, [node.name for node in net.nodes])
+            axes = {layer.node.input[0]: layer.channel_axis for layer in dense_layers(net)}
+            axes |= {name: channels.axis for name, channels in strands.items()}
         self.measured = measure(net, samples, axes, progress)
 
-    def quantize(self, scheme: Scheme, *, may_add_ops: bool = True) -> Quantized:
+    def quantize(self, scheme: Scheme, *, may_open: bool = True) -> Quantized:
         plain = Prepared(self.net, scheme, self.measured)
         if self.recipe == "fast":
             return Quantized.fast(plain)
         is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
         prepared = replace(plain, net=with_biases(self.net))
-        prepared = self._for_8_bits(prepared, may_add_ops) if is_narrow else with_headroom(equalize(prepared))
+        prepared = (
+            self._for_8_bits(prepared, may_open)
+            if is_narrow
+            else with_headroom(smoothed(equalize(prepared), self.measured))
+        )
         prepared = aligned(prepared)
         start = Quantized.plain(prepared)
         fitted = correct(start.net, prepared.scheme, start.grids, self.fitting, self.progress)
@@ -85,10 +92,11 @@ class Calibrator:
         candidates = {"min-max": simple, "fitted": Quantized(prepared, *fitted)}
         return self._best(candidates, self.spare.spread(CHECKING_SAMPLES))
 
-    def _for_8_bits(self, plain: Prepared, may_add_ops: bool) -> Prepared:
+    def _for_8_bits(self, plain: Prepared, may_open: bool) -> Prepared:
         """Equalise the channels and fit the ranges, as far as that helps."""
         samples = self.samples.spread(min(CHECKING_SAMPLES, max(len(self.samples) // 2, 4)))
-        equalized = equalize(plain, self._worth_opening(plain) if may_add_ops else ())
+        opened = self._worth_opening(plain) if may_open else ()
+        equalized = smoothed(equalize(plain, opened), self.measured)
         counted = histograms(
             equalized, Quantized.plain(equalized).grids, self.samples.spread(COUNTED_SAMPLES)
         )
@@ -111,7 +119,7 @@ class Calibrator:
             for index, node in enumerate(net.nodes)
             if node.op_type == "HardSwish"
             and plain.scheme.of(node).activations == 8
-            and node.output[0] in self.measured.channels
+            and node.output[0] in self._strands
         }
         if not probes:
             return []
