@@ -26,6 +26,7 @@ FITTING_SAMPLES = 40, 128  # the upper limit falls from the second to the first 
 FITTING_ELEMENTS = 2**26  # of the largest tensor, in all those samples: they wait on disk
 COUNTED_SAMPLES = 40
 CHECKING_SAMPLES = 16
+LUCK_DB = 4  # how far apart two equal candidates score on one sample
 OPENED_SHARE = 0.06  # of the model's ops: how many HardSwish may become two
 
 
@@ -128,6 +129,7 @@ class Calibrator:
         return [name for name in ranked if noise[name] > 1e-3 * sum(noise.values())]
 
     def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:
+        """The last candidate is the best as a rule, so another has to beat it by more than luck would."""
         judge = Judge(self.net)
         exact = Runner(judge.view(self.net))
         runs = [Runner(simulated(judge.view(each.net), each.grids)) for each in candidates.values()]
@@ -138,7 +140,8 @@ class Calibrator:
             self.progress("comparing candidates", number, len(samples))
         by_candidate = zip(candidates, np.swapaxes(energies, 0, 1), strict=True)
         scores = {name: decibels(1, typical_share(each)) for name, each in by_candidate}
-        best = max(scores, key=lambda name: scores[name])
+        usual, lead = list(scores)[-1], LUCK_DB / math.sqrt(len(samples))
+        best = max(scores, key=lambda name: scores[name] + lead * (name == usual))
         listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
         print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")
         return candidates[best]
