@@ -86,8 +86,7 @@ def _gains(
             np.maximum.at(wanted, strands, NARROW_GAIN)
         for node in net.readers[name]:
             if (layer := Linear.of(net, node)) and layer.groups == 1:
-                sizes = np.abs(layer.matrices(net.constants[node.input[1]])[0])
-                sizes = sizes.reshape(layer.channels, len(peaks), -1).max(2)
+                sizes = layer.weight_peaks(net.constants[node.input[1]], len(peaks))
                 columns = np.sqrt(np.square(sizes / (sizes.max(1, keepdims=True) + 1e-30)).mean(0))
                 np.maximum.at(wanted, strands, columns / (np.average(columns, weights=peaks**2) + 1e-30))
     shares[FIXED] = 1

@@ -72,6 +72,10 @@ class Linear:
             matrices = matrices[0].T
         return np.ascontiguousarray(matrices.reshape(self.weight_shape), np.float32)
 
+    def weight_peaks(self, weights: np.ndarray, inputs: int) -> np.ndarray:
+        """Of a layer with one group: the largest weight over the taps, as [output channel, input channel]."""
+        return np.abs(self.matrices(weights)[0]).reshape(self.channels, inputs, -1).max(2)
+
     def rescaled(self, weights: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """Weights for inputs and outputs whose channels are multiplied by these factors."""
         matrices = self.matrices(weights) * outputs.reshape(self.groups, -1, 1)

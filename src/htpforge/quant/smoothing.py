@@ -36,8 +36,7 @@ def smoothed(prepared: Prepared, original: Measured) -> Prepared:
             continue
         ends = np.array(original.channels.get(source, ())) * np.ravel(prepared.factors.get(source, 1))
         if source in net.writer and ends.any() and ends.shape[1] == layer.input_shape[layer.channel_axis]:
-            sizes = np.abs(layer.matrices(net.constants[node.input[1]])[0])
-            sizes = sizes.reshape(layer.channels, ends.shape[1], -1).max(2)
+            sizes = layer.weight_peaks(net.constants[node.input[1]], ends.shape[1])
             gain, factors = _best_factors(sizes, np.abs(ends).max(0))
             if gain >= LEAST_GAIN:
                 found.append((gain, layer, factors, ends * factors))
