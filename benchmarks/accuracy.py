@@ -22,7 +22,7 @@ import numpy as np
 import ocr
 import standard_route
 
-from htpforge.qnn.emulator import Emulator
+from htpforge.runners.emulator import Emulator
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import Split, read_samples
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from htpforge.build.executor import STAGE_ENVIRONMENT
+from htpforge.engine.execute.executor import STAGE_ENVIRONMENT
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "rotation"
 HOST, OWN_KERNELS = "host", "this host, with its own BLAS kernels"
@@ -39,10 +39,10 @@ STEPS = {
 def run_steps(args: argparse.Namespace, host: Path, out: Path) -> None:
     from htpforge.graph.simplify import simplify
     from htpforge.paddle.convert import convert
-    from htpforge.qnn.compiler import compile_graphs
-    from htpforge.qnn.emulator import emulate
+    from htpforge.qnn.compile.compiler import compile_graphs
     from htpforge.qnn.lowering import lower
     from htpforge.quant.calibrate import calibrate
+    from htpforge.runners.emulator import emulate
     from htpforge.runtime import cpu_session
     from htpforge.samples.collect import collect
     from htpforge.samples.reader import Reader

@@ -4,8 +4,8 @@ python docs/make_paddle_ops.py > docs/paddle-ops.md
 """
 
 from htpforge.paddle.convert import CONVERTERS
+from htpforge.paddle.legacy_ops import TWINS
 from htpforge.paddle.refusals import CONTROL_FLOW, DATA_DEPENDENT
-from htpforge.paddle.twins import TWINS
 
 
 def code(names):

@@ -21,7 +21,7 @@ def _tools(options: Mapping[str, Any]) -> Mapping[str, str | Path]:
         return {}
     from importlib.metadata import version
 
-    from htpforge.qnn.library import WHEEL, is_installed
+    from htpforge.qnn.sdk.library import WHEEL, is_installed
 
     return {WHEEL: version(WHEEL) if is_installed() else "missing"}
 
@@ -58,8 +58,8 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
 def calibrate(context: Context) -> None:
     import onnx
 
-    from htpforge.quant.aimet import encodings_json
     from htpforge.quant.calibrate import calibrate
+    from htpforge.quant.formats.aimet import encodings_json
     from htpforge.samples.store import read_samples
 
     inputs = context.inputs

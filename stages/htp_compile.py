@@ -1,8 +1,8 @@
 """Compile QNN graphs into one HTP context binary for a SoC, describe it, and wrap it for ONNX Runtime."""
 
 from htpforge import Context, Input, Output, stage
-from htpforge.qnn.library import WHEEL, library_tools
-from htpforge.qnn.target import check_target, weights_beside
+from htpforge.qnn.compile.target import check_target, weights_beside
+from htpforge.qnn.sdk.library import WHEEL, library_tools
 from htpforge.schemas import load
 
 
@@ -28,9 +28,9 @@ from htpforge.schemas import load
     check=check_target,
 )
 def htp_compile(ctx: Context) -> None:
-    from htpforge.qnn.binary import build_binary
-    from htpforge.qnn.context import write_info
-    from htpforge.qnn.wrapper import wrap
+    from htpforge.qnn.compile.binary import build_binary
+    from htpforge.qnn.compile.context import write_info
+    from htpforge.qnn.compile.wrapper import wrap
 
     artifacts = ctx.artifacts["model" if ctx.options["backend"] == "ort" else "graph"]
     binary, info = build_binary(artifacts, ctx.options, share_weights=False)

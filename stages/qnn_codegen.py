@@ -16,9 +16,9 @@ from htpforge.schemas import load
     packages=["numpy", "onnx", "onnxruntime"],
 )
 def qnn_codegen(ctx: Context) -> None:
-    from htpforge.graph.load import load as load_model
-    from htpforge.qnn.align import align
-    from htpforge.qnn.files import write_graph
+    from htpforge.model.io import load as load_model
+    from htpforge.qnn.formats.align import align
+    from htpforge.qnn.formats.files import write_graph
     from htpforge.qnn.lowering import lower
 
     inputs, outputs = ctx.inputs, ctx.outputs

@@ -7,7 +7,7 @@ from htpforge.schemas import load
 
 
 def external_data(model: Path) -> list[Path]:
-    from htpforge.graph.load import external_files
+    from htpforge.model.io import external_files
 
     return external_files(model)
 

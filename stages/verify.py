@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from htpforge import Context, Input, OptionError, Output, Planned, UserError, stage
-from htpforge.qnn.library import library_tools
+from htpforge.qnn.sdk.library import library_tools
 from htpforge.schemas import load
 
 
@@ -34,7 +34,7 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
     gate=True,
 )
 def verify(ctx: Context) -> None:
-    from htpforge.qnn.emulator import Emulator
+    from htpforge.runners.emulator import Emulator
     from htpforge.verify import accuracy
     from htpforge.verify.gate import Thresholds
 

@@ -120,7 +120,7 @@ def test_a_run_with_nothing_to_do_imports_nothing_heavy(matrix):
     matrix.doit()
     lines = matrix.doit(env={"PYTHONPROFILEIMPORTTIME": "1"}).splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "htpforge.build.session" in imported
+    assert "htpforge.engine.session" in imported
     assert not imported & {"yaml", "jsonschema", "numpy", "onnx", "rich"}
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from htpforge.build.executor import STAGE_ENVIRONMENT
-from htpforge.build.head_start import is_worth_it
+from htpforge.engine.execute.executor import STAGE_ENVIRONMENT
+from htpforge.engine.execute.prestart import is_worth_it
 from support.engine import is_alive, wait_for
 
 STAGES = """
@@ -56,7 +56,7 @@ def run_python(code):
 def test_no_preloaded_library_starts_a_thread_which_a_fork_would_lose():
     assert run_python("""if True:
         import os, sys
-        from htpforge.build.preload import needed_soon, preload
+        from htpforge.engine.execute.preload import needed_soon, preload
         for module in needed_soon(["onnx"]):
             preload(module)
         print("onnxruntime" in sys.modules, len(os.listdir("/proc/self/task")), needed_soon(["onnx"]))
@@ -66,7 +66,7 @@ def test_no_preloaded_library_starts_a_thread_which_a_fork_would_lose():
 def test_sympy_is_left_unloaded_until_onnx_ir_computes_with_a_free_size():
     assert run_python("""if True:
         import sys
-        from htpforge.build.preload import preload
+        from htpforge.engine.execute.preload import preload
         preload("onnx_ir")
         ir = sys.modules["onnx_ir"]
         size = ir.Shape(["n", 3])[0]

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from htpforge.build.content import Hasher, decode_listing
-from htpforge.build.recipe import Recipes
-from htpforge.build.shell import render
-from htpforge.build.sources import Sources
-from htpforge.build.store import NotStoredError, Store
-from htpforge.build.workspace import Memory, Workspace
+from htpforge.engine.execute.shell import render
+from htpforge.engine.keys.sources import Sources
+from htpforge.engine.keys.task_key import Recipes
+from htpforge.engine.store.content import Hasher, decode_listing
+from htpforge.engine.store.store import NotStoredError, Store
+from htpforge.engine.store.workspace import Memory, Workspace
 from htpforge.pipeline.model import Plan, Task
 
 names = st.text("ab 文.", min_size=1, max_size=3).filter(lambda name: name.strip("."))

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from htpforge import UserError
-from htpforge.graph.load import external_files
 from htpforge.graph.simplify import simplify
+from htpforge.model.io import external_files
 from support.graph import model
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 12\n"

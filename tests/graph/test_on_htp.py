@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from htpforge.graph.simplify import simplify
-from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
 from htpforge.quant.calibrate import calibrate
+from htpforge.runners.emulator import emulate
 from htpforge.samples.store import write_samples
 from support.graph import model, run
 

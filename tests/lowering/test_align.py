@@ -9,7 +9,7 @@ import pytest
 from htpforge import Context
 from htpforge.api import Artifact
 from htpforge.cli import main
-from htpforge.qnn.files import read_graph
+from htpforge.qnn.formats.files import read_graph
 from htpforge.stages.qnn_codegen import qnn_codegen
 from support.lowering import build, ints, op, quantized, real, run_float, weights
 

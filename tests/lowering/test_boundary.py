@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from htpforge import UserError
-from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
+from htpforge.runners.emulator import emulate
 from support.lowering import build, ints, op, real, rounded, run_float, sqnr_db, weights
 
 

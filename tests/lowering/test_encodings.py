@@ -6,9 +6,9 @@ import pytest
 from onnx import TensorProto, helper
 from onnxruntime import quantization
 
-from htpforge.qnn.emulator import emulate
 from htpforge.qnn.graph import DataType
 from htpforge.qnn.lowering import lower
+from htpforge.runners.emulator import emulate
 from support.lowering import build, ints, lowered, op, op_types, real, rounded, run_float, sqnr_db, weights
 
 

@@ -4,9 +4,9 @@ import runpy
 
 import pytest
 
-from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
 from htpforge.qnn.lowering.registry import LOWERINGS
+from htpforge.runners.emulator import emulate
 from support import REPO
 from support.lowering import PRECISIONS, build, on_emulator, quantized, run_float, sqnr_db
 from support.lowering_cases import FAMILIES

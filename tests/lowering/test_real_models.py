@@ -10,9 +10,9 @@ import pytest
 from htpforge.cli import main
 from htpforge.graph.simplify import simplify
 from htpforge.paddle.convert import convert
-from htpforge.qnn.compiler import compile_graphs
-from htpforge.qnn.emulator import emulate
+from htpforge.qnn.compile.compiler import compile_graphs
 from htpforge.qnn.lowering import lower
+from htpforge.runners.emulator import emulate
 from support import REPO, require
 from support.lowering import op_types, quantized, run_float, sqnr_db
 from support.paddle import with_seeded_weights

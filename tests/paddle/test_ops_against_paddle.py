@@ -10,9 +10,9 @@ import pytest
 
 from htpforge import UserError
 from htpforge.paddle.convert import convert, read_program
+from htpforge.paddle.legacy_ops import TWINS
 from htpforge.paddle.locate import locate
 from htpforge.paddle.registry import CONVERTERS
-from htpforge.paddle.twins import TWINS
 from htpforge.runtime import cpu_session
 from support.paddle import run_with_paddle
 from support.paddle_all_cases import ALL_CASES

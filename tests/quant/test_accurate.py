@@ -9,17 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from htpforge.errors import UserError
-from htpforge.qnn.compiler import compile_graphs
+from htpforge.qnn.compile.compiler import compile_graphs
 from htpforge.qnn.lowering import lower
-from htpforge.quant import recipes, smoothing
-from htpforge.quant.auto import _added_bytes
 from htpforge.quant.calibrate import calibrate
-from htpforge.quant.diagnose import layer_errors
-from htpforge.quant.equalize import Prepared, equalize
-from htpforge.quant.exam import Score
-from htpforge.quant.net import Net
-from htpforge.quant.run import no_progress
-from htpforge.quant.scheme import PRECISIONS, Scheme
+from htpforge.quant.core.net import Net
+from htpforge.quant.core.run import no_progress
+from htpforge.quant.core.scheme import PRECISIONS, Scheme
+from htpforge.quant.improve import smoothing
+from htpforge.quant.improve.equalize import Prepared, equalize
+from htpforge.quant.measure.diagnose import layer_errors
+from htpforge.quant.search import recipes
+from htpforge.quant.search.auto import _added_bytes
+from htpforge.quant.search.validation import Score
 from support.quant import block, feeds_for, grids, model, noise, split_of, sqnr_db, widths
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from htpforge.errors import UserError
 from htpforge.pipeline.planner import make_plan
-from htpforge.quant.aimet import encodings_json
 from htpforge.quant.calibrate import calibrate
+from htpforge.quant.formats.aimet import encodings_json
 from support.quant import block, feeds_for, grids, model, noise, run, split_of, sqnr_db, widths
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from htpforge.errors import UserError
 from htpforge.graph.simplify import simplify
-from htpforge.quant.aimet import encodings_json
 from htpforge.quant.calibrate import calibrate
-from htpforge.quant.given import read_entries
-from htpforge.quant.grid import Grid
+from htpforge.quant.core.grid import Grid
+from htpforge.quant.formats.aimet import encodings_json
+from htpforge.quant.formats.given import read_entries
 from support.quant import block, feeds_for, grids, split_of, sqnr_db, widths
 from support.repo import new_repo
 

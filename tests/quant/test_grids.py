@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from htpforge.quant.assign import at_width
-from htpforge.quant.grid import covering, for_operand, snap, symmetric
-from htpforge.quant.linear import Linear
-from htpforge.quant.net import Net
-from htpforge.quant.rounding import Fit, Moments
+from htpforge.quant.core.assign import at_width
+from htpforge.quant.core.grid import covering, for_operand, snap, symmetric
+from htpforge.quant.core.linear import Linear
+from htpforge.quant.core.net import Net
+from htpforge.quant.improve.rounding import Fit, Moments
 from support.quant import model, noise, run
 
 ends = st.floats(-1e6, 1e6, allow_subnormal=False, width=32)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from htpforge.errors import UserError
-from htpforge.quant import ranges
-from htpforge.quant.net import Net
-from htpforge.quant.run import Walker
+from htpforge.quant.core import ranges
+from htpforge.quant.core.net import Net
+from htpforge.quant.core.run import Walker
 from support.quant import block, feeds_for, model, split_of
 
 

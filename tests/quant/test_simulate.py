@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
 from htpforge.qnn.socs import find_soc
-from htpforge.quant.export import to_qdq
-from htpforge.quant.net import Net
-from htpforge.quant.qdq import from_qdq
-from htpforge.quant.recipes import Calibrator
-from htpforge.quant.run import Runner, no_progress
-from htpforge.quant.scheme import PRECISIONS, Scheme
-from htpforge.quant.simulate import simulated
+from htpforge.quant.core.net import Net
+from htpforge.quant.core.run import Runner, no_progress
+from htpforge.quant.core.scheme import PRECISIONS, Scheme
+from htpforge.quant.formats.export import to_qdq
+from htpforge.quant.formats.qdq import from_qdq
+from htpforge.quant.measure.simulate import simulated
+from htpforge.quant.search.recipes import Calibrator
+from htpforge.runners.emulator import emulate
 from support.quant import block, feeds_for, model, noise, split_of
 
 IMAGES = "(float[1,32,16,16] x) => (float[1,32,{0},{0}] y)"

@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from htpforge.build.lockfile import read_lock
+from htpforge.engine.keys.lockfile import read_lock
 from htpforge.schemas import load
 from support.release import doit, edit, htpforge, statuses, write_repo
 

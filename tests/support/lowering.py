@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
 from htpforge.quant.calibrate import calibrate
+from htpforge.runners.emulator import emulate
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import write_samples
 

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 
-from htpforge.qnn.emulator import emulate
 from htpforge.qnn.lowering import lower
-from htpforge.quant.net import Net
-from htpforge.quant.qdq import read_grids
+from htpforge.quant.core.net import Net
+from htpforge.quant.formats.qdq import read_grids
+from htpforge.runners.emulator import emulate
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import write_samples
 

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 from htpforge import Artifact, Context
-from htpforge.qnn.context import read_info
-from htpforge.qnn.files import write_graph
+from htpforge.qnn.compile.context import read_info
+from htpforge.qnn.formats.files import write_graph
 from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Source, Tensor
 from support import REPO
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from htpforge.qnn.library import find_libraries
 from htpforge.qnn.lowering import lower
+from htpforge.qnn.sdk.library import find_libraries
 from support import require
 from support.toolchain import compile_files, conv_graph, mixed_graph, quantized_example
 

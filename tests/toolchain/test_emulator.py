@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from htpforge import UserError
-from htpforge.qnn.emulator import Emulator
-from htpforge.qnn.process import Worker
+from htpforge.qnn.sdk.process import Worker
+from htpforge.runners.emulator import Emulator
 from support.toolchain import compile_files, mixed_graph
 
 GRAPH, FEED, EXPECTED = mixed_graph()

@@ -15,13 +15,13 @@ from htpforge import OptionError, Planned, UserError
 from htpforge.cli import main
 from htpforge.graph.simplify import simplify
 from htpforge.paddle.convert import convert
-from htpforge.qnn.compiler import compile_graphs
-from htpforge.qnn.emulator import Emulator, emulate
+from htpforge.qnn.compile.compiler import compile_graphs
+from htpforge.qnn.compile.target import check_target
 from htpforge.qnn.graph import DataType
 from htpforge.qnn.lowering import lower
-from htpforge.qnn.process import Worker
-from htpforge.qnn.target import check_target
+from htpforge.qnn.sdk.process import Worker
 from htpforge.quant.calibrate import calibrate
+from htpforge.runners.emulator import Emulator, emulate
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import write_samples
 from support import REPO

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 from htpforge import Artifact, UserError
 from htpforge.graph.simplify import simplify
-from htpforge.qnn.compiler import compile_graphs
-from htpforge.qnn.files import read_graph
+from htpforge.qnn.compile.compiler import compile_graphs
+from htpforge.qnn.formats.files import read_graph
+from htpforge.qnn.formats.weights import identifiers
 from htpforge.qnn.graph import DataType, Role, Scalar
 from htpforge.qnn.lowering import lower
-from htpforge.qnn.weights import identifiers
 from htpforge.quant.calibrate import calibrate
 from htpforge.runtime import cpu_session
 from support.toolchain import (

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from htpforge import OptionError, UserError
-from htpforge.qnn import capi
-from htpforge.qnn.emulator import Emulator
-from htpforge.qnn.library import REQUIRED, WHEEL, WHEEL_OF_RELEASE, find_libraries, library_tools, numbers
-from htpforge.qnn.process import Worker
-from htpforge.qnn.target import check_target
+from htpforge.qnn.compile.target import check_target
+from htpforge.qnn.sdk import capi
+from htpforge.qnn.sdk.library import REQUIRED, WHEEL, WHEEL_OF_RELEASE, find_libraries, library_tools, numbers
+from htpforge.qnn.sdk.process import Worker
+from htpforge.runners.emulator import Emulator
 from support import require
 from support.toolchain import compile_files, conv_graph, feed_for, mixed_graph
 

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from htpforge import Artifact, UserError
-from htpforge.qnn.emulator import Emulator
 from htpforge.quant.calibrate import calibrate
+from htpforge.runners.emulator import Emulator
 from htpforge.runtime import cpu_session
 from support.toolchain import example_feed, onnx_model, quantized_example, run_compile_stage, run_in_stock_ort
 

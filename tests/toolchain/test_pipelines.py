@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from htpforge.qnn.library import find_libraries
+from htpforge.qnn.sdk.library import find_libraries
 from support.toolchain import onnx_model
 
 PIPELINE = """\

@@ -1,14 +1,14 @@
 import pytest
 
 from htpforge import OptionError, Planned, UserError
-from htpforge.qnn import compiler
-from htpforge.qnn.context import describe_binary
-from htpforge.qnn.emulator import Emulator
+from htpforge.qnn.compile import compiler
+from htpforge.qnn.compile.context import describe_binary
+from htpforge.qnn.compile.target import check_target
 from htpforge.qnn.graph import DataType
 from htpforge.qnn.lowering import lower
-from htpforge.qnn.process import Worker
+from htpforge.qnn.sdk.process import Worker
 from htpforge.qnn.socs import Target, all_socs, find_soc
-from htpforge.qnn.target import check_target
+from htpforge.runners.emulator import Emulator
 from support.toolchain import compile_files, conv_graph, example_feed, quantized_example
 
 

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from htpforge import Artifact, UserError
-from htpforge.qnn.context import confirm_target
-from htpforge.qnn.emulator import Emulator
+from htpforge.qnn.compile.context import confirm_target
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Source, Tensor
 from htpforge.qnn.socs import Target
+from htpforge.runners.emulator import Emulator
 from support.toolchain import (
     compile_files,
     conv_graph,

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from htpforge.build.workspace import Workspace
+from htpforge.engine.store.workspace import Workspace
 from htpforge.pipeline.model import Plan, Task
 
 

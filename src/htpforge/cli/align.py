@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from htpforge.errors import UserError
-from htpforge.graph.load import load
-from htpforge.qnn.align import align
-from htpforge.qnn.files import read_graph
+from htpforge.model.io import load
+from htpforge.qnn.formats.align import align
+from htpforge.qnn.formats.files import read_graph
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

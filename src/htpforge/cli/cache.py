@@ -6,9 +6,9 @@ import sys
 import time
 from pathlib import Path
 
-from htpforge.build import upkeep
-from htpforge.build.store import Store
-from htpforge.build.workspace import Workspace
+from htpforge.engine.store import maintenance
+from htpforge.engine.store.store import Store
+from htpforge.engine.store.workspace import Workspace
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -45,16 +45,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _show(store: Store, where: str) -> None:
-    entries, sizes = upkeep.entries(store), upkeep.blob_sizes(store)
-    total = _bytes(upkeep.total_size(entries, sizes))
+    entries, sizes = maintenance.entries(store), maintenance.blob_sizes(store)
+    total = _bytes(maintenance.total_size(entries, sizes))
     print(f"{where}: {total} in {len(entries)} results and {len(sizes)} files")
-    by_stage: dict[str, list[upkeep.Entry]] = {}
+    by_stage: dict[str, list[maintenance.Entry]] = {}
     for entry in entries:
         by_stage.setdefault(entry.stage, []).append(entry)
     width = max(map(len, by_stage), default=0)
     for stage, found in sorted(by_stage.items()):
         own = {sha256: sizes.get(sha256, 0) for entry in found for sha256 in entry.blobs}
-        size = _bytes(upkeep.total_size(found, own))
+        size = _bytes(maintenance.total_size(found, own))
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(entry.used for entry in found)))
         print(f"  {stage:<{width}}  {len(found):>5}  {size:>9}  last used {used}")
 
@@ -70,11 +70,11 @@ def run(args: argparse.Namespace) -> int:
         return 0
     with store.in_use(lambda: print("Waiting for builds to finish.", file=sys.stderr), alone=True):
         if args.action == "verify":
-            checked, damaged = upkeep.verify(store)
+            checked, damaged = maintenance.verify(store)
             for path in damaged:
                 print(f"damaged, and removed: {workspace.shown(path)}")
             print(f"{checked} files checked, {len(damaged)} damaged.")
             return int(bool(damaged))
-        count, freed = upkeep.prune(store, args.older_than, args.max_size, dry_run=args.dry_run)
+        count, freed = maintenance.prune(store, args.older_than, args.max_size, dry_run=args.dry_run)
     print(f"{'Would remove' if args.dry_run else 'Removed'} {count} results, {_bytes(freed)}.")
     return 0

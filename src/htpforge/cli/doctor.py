@@ -108,11 +108,11 @@ def _qnn(sdk: str | None) -> str:
     """Compile a sum and run it, since libraries that load may still not work."""
     import numpy as np
 
-    from htpforge.qnn.compiler import compile_graphs
-    from htpforge.qnn.context import describe_binary
-    from htpforge.qnn.emulator import Emulator
+    from htpforge.qnn.compile.compiler import compile_graphs
+    from htpforge.qnn.compile.context import describe_binary
     from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Tensor
-    from htpforge.qnn.process import Worker
+    from htpforge.qnn.sdk.process import Worker
+    from htpforge.runners.emulator import Emulator
 
     roles = {"a": Role.INPUT, "b": Role.INPUT, "sum": Role.OUTPUT}
     whole = Encoding((1.0,), (0,))

@@ -5,13 +5,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from htpforge.build import frozen
-from htpforge.build.content import hash_file, sha256_of
-from htpforge.build.forecast import UP_TO_DATE, forecast
-from htpforge.build.recipe import Recipes
-from htpforge.build.store import Store
-from htpforge.build.verdict import Judge
-from htpforge.build.workspace import Workspace
+from htpforge.driver.dry_run import UP_TO_DATE, forecast
+from htpforge.engine.keys import frozen
+from htpforge.engine.keys.freshness import Judge
+from htpforge.engine.keys.task_key import Recipes
+from htpforge.engine.store.content import hash_file, sha256_of
+from htpforge.engine.store.store import Store
+from htpforge.engine.store.workspace import Workspace
 from htpforge.errors import UserError
 from htpforge.pipeline.files import write_json
 from htpforge.pipeline.model import Task

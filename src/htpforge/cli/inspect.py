@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from htpforge import UserError
-from htpforge.qnn.context import info_for, read_info
-from htpforge.qnn.files import read_graph
-from htpforge.qnn.listing import context_lines, graph_lines
+from htpforge.qnn.compile.context import info_for, read_info
+from htpforge.qnn.compile.listing import context_lines, graph_lines
+from htpforge.qnn.formats.files import read_graph
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

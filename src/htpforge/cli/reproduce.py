@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from htpforge.build.drift import CAUSES, Entry, drift, why_outputs_vary
-from htpforge.build.lockfile import LOCK, read_lock
-from htpforge.build.store import remove
-from htpforge.build.workspace import Workspace
+from htpforge.cli._copy_repo import copy_repo
+from htpforge.engine.keys.drift import CAUSES, Entry, drift, why_outputs_vary
+from htpforge.engine.keys.lockfile import LOCK, read_lock
+from htpforge.engine.store.store import remove
+from htpforge.engine.store.workspace import Workspace
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Plan
 from htpforge.release import provenance
-from htpforge.release.elsewhere import copy_repo
 from htpforge.sources.receipt import sha256_of
 
 _NOT_IN_A_BUNDLE = ("env", "code")

@@ -11,8 +11,8 @@ import numpy as np
 import yaml
 
 from htpforge.errors import UserError
-from htpforge.qnn.context import find_graph, info_for
-from htpforge.qnn.emulator import Emulator
+from htpforge.qnn.compile.context import find_graph, info_for
+from htpforge.runners.emulator import Emulator
 from htpforge.samples import images
 from htpforge.samples.inputs import ModelInput
 from htpforge.samples.reader import Reader

@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from htpforge.qnn.listing import aligned
+from htpforge.qnn.compile.listing import aligned
 from htpforge.qnn.socs import all_socs, find_soc
 
 

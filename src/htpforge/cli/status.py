@@ -4,10 +4,10 @@ import argparse
 import json
 from collections import Counter
 
-from htpforge.build.forecast import UP_TO_DATE, forecast
-from htpforge.build.store import Store
-from htpforge.build.verdict import Judge
 from htpforge.cli._repo import add_selection, open_selection
+from htpforge.driver.dry_run import UP_TO_DATE, forecast
+from htpforge.engine.keys.freshness import Judge
+from htpforge.engine.store.store import Store
 
 _HEADINGS = {"fail": "would fail", "run": "would run", "restore": "would be restored", "wait": "may run"}
 

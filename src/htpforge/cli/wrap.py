@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from htpforge import UserError
-from htpforge.qnn.context import Info, attach_sources, find_graph, info_for, sources_of
-from htpforge.qnn.files import read_graph
-from htpforge.qnn.weights import identifiers
-from htpforge.qnn.wrapper import wrap
+from htpforge.qnn.compile.context import Info, attach_sources, find_graph, info_for, sources_of
+from htpforge.qnn.compile.wrapper import wrap
+from htpforge.qnn.formats.files import read_graph
+from htpforge.qnn.formats.weights import identifiers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from htpforge.errors import UserError
 from htpforge.graph import evaluate, opsets
 from htpforge.graph.editor import Editor, int64, is_exit, is_foldable, set_contents
-from htpforge.graph.load import LARGEST_MODEL
 from htpforge.graph.operator_form import READERS, is_quantized_operator
 from htpforge.graph.support import CUT_BEFORE, is_random, refuse_unrunnable
 from htpforge.graph.values import (
@@ -24,6 +23,7 @@ from htpforge.graph.values import (
     set_attribute,
     shape,
 )
+from htpforge.model.io import LARGEST_MODEL
 
 _SIZE_FROM_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _SEQUENCE = "items"  # the key, in a sequence's `meta`, of the tensors in it

@@ -14,12 +14,12 @@ from htpforge.errors import UserError
 from htpforge.graph import check, interface
 from htpforge.graph.editor import Editor
 from htpforge.graph.freeze import freeze
-from htpforge.graph.load import load
 from htpforge.graph.operator_form import is_quantized_operator
 from htpforge.graph.passes import quantized
 from htpforge.graph.prepare import prepare
 from htpforge.graph.rewrite import rewrite
 from htpforge.graph.values import IR_VERSION, OPSET, operands
+from htpforge.model.io import load
 
 Source = Path | str | onnx.ModelProto
 _MANY_WEIGHTS = 4_000_000

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from htpforge.paddle.legacy_ops import TWINS
 from htpforge.paddle.messages import ProgramMessage, tensor_type
 from htpforge.paddle.program import Malformed, Op, Operand, Program, TensorType
-from htpforge.paddle.twins import TWINS
 
 Slots = dict[str, list[str]]
 

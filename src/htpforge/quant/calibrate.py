@@ -10,16 +10,16 @@ from onnx import TensorProto
 from htpforge.api import OptionError
 from htpforge.errors import UserError
 from htpforge.qnn.socs import find_soc
-from htpforge.quant.equalize import Prepared
-from htpforge.quant.equalized import write_factors
-from htpforge.quant.export import to_qdq
-from htpforge.quant.given import with_encodings
-from htpforge.quant.net import Net, describe
-from htpforge.quant.qdq import is_quantized, read_grids
-from htpforge.quant.ranges import Measured
-from htpforge.quant.recipes import Calibrator, Quantized
-from htpforge.quant.run import Progress, no_progress
-from htpforge.quant.scheme import DEFAULT_SOC, FP16, PRECISIONS, Scheme, with_overrides
+from htpforge.quant.core.net import Net, describe
+from htpforge.quant.core.ranges import Measured
+from htpforge.quant.core.run import Progress, no_progress
+from htpforge.quant.core.scheme import DEFAULT_SOC, FP16, PRECISIONS, Scheme, with_overrides
+from htpforge.quant.formats.equalized import write_factors
+from htpforge.quant.formats.export import to_qdq
+from htpforge.quant.formats.given import with_encodings
+from htpforge.quant.formats.qdq import is_quantized, read_grids
+from htpforge.quant.improve.equalize import Prepared
+from htpforge.quant.search.recipes import Calibrator, Quantized
 from htpforge.samples.store import Split
 
 
@@ -55,7 +55,7 @@ def calibrate(
         _check_samples(net, calibration)
         calibrator = Calibrator(net, scheme, calibration, recipe, progress)
         if precision == "auto":
-            from htpforge.quant.auto import widen_to_target  # only this needs the QNN libraries
+            from htpforge.quant.search.auto import widen_to_target  # only this needs the QNN libraries
 
             result = widen_to_target(calibrator, scheme, target_sqnr_db, max_weight_bits)
         else:

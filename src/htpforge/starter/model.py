@@ -51,7 +51,7 @@ def _read_paddle(path: Path) -> Model:
 
 
 def _read_onnx(path: Path) -> Model:
-    from htpforge.graph.load import load
+    from htpforge.model.io import load
 
     graph = load(path).graph
     constants = {tensor.name for tensor in graph.initializer}

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from htpforge.build.content import Listing, hash_file
-from htpforge.build.store import RECORD_VERSION, NotStoredError, Outputs, Store, outputs_of, remove
+from htpforge.engine.store.content import Listing, hash_file
+from htpforge.engine.store.store import RECORD_VERSION, NotStoredError, Outputs, Store, outputs_of, remove
 from htpforge.team.remote import Remote, RemoteError
 from htpforge.team.secrets import public
 from htpforge.team.settings import Settings

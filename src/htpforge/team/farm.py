@@ -12,16 +12,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from htpforge.build.executor import CutShortError, StageError
-from htpforge.build.recipe import Recipe, Recipes, digest
-from htpforge.build.sources import Progress
-from htpforge.build.store import RECORD_VERSION, NotStoredError, Outputs, outputs_of
+from htpforge.engine.execute.executor import CutShortError, StageError
+from htpforge.engine.keys.sources import Progress
+from htpforge.engine.keys.task_key import Recipe, Recipes, digest
+from htpforge.engine.store.store import RECORD_VERSION, NotStoredError, Outputs, outputs_of
 from htpforge.errors import UserError
 from htpforge.team.cache import SharedCache
-from htpforge.team.parcel import Packed, pack
-from htpforge.team.seats import POLL, Seat, Seats, Worker
+from htpforge.team.remote_job import Packed, pack
 from htpforge.team.secrets import public, scrub
 from htpforge.team.settings import SCHEDULER
+from htpforge.team.slots import POLL, Seat, Seats, Worker
 from htpforge.team.worker import PROTOCOL, TOPIC, Reply, run_parcel
 
 _ATTEMPTS = 3  # Workers that one task may lose: it may be what kills them.

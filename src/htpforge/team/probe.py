@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from htpforge import Context, Output, stage
-from htpforge.build.content import Hasher, sha256_of
+from htpforge.engine.store.content import Hasher, sha256_of
 from htpforge.pipeline.stage_types import load_stage_type
 
 

@@ -8,19 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from htpforge.build.display import Result
-from htpforge.build.recipe import Recipe
-from htpforge.build.session import Session
-from htpforge.build.store import Outputs
+from htpforge.engine.display import Result
+from htpforge.engine.keys.task_key import Recipe
+from htpforge.engine.session import Session
+from htpforge.engine.store.store import Outputs
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Task
 from htpforge.team.cache import SharedCache
+from htpforge.team.prefetch import Survey, read_by
 from htpforge.team.settings import Settings
-from htpforge.team.survey import Survey, read_by
 
 if TYPE_CHECKING:
     from htpforge.team.farm import Farm
-    from htpforge.team.seats import Seat
+    from htpforge.team.slots import Seat
 
 FARM_THREADS = 256
 """How many tasks doit has under way on a farm, unless -n says otherwise. Most only wait for a worker."""

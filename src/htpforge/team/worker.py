@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from htpforge.build import upkeep
-from htpforge.build.content import Hasher
-from htpforge.build.executor import CutShortError, LocalExecutor, StageError
-from htpforge.build.job import Job
-from htpforge.build.sources import Progress
-from htpforge.build.store import NotStoredError, Store, remove
+from htpforge.engine.execute.executor import CutShortError, LocalExecutor, StageError
+from htpforge.engine.execute.job import Job
+from htpforge.engine.keys.sources import Progress
+from htpforge.engine.store import maintenance
+from htpforge.engine.store.content import Hasher
+from htpforge.engine.store.store import NotStoredError, Store, remove
 from htpforge.team.cache import SharedCache
-from htpforge.team.parcel import Parcel
+from htpforge.team.remote_job import Parcel
 from htpforge.team.secrets import scrub
 from htpforge.team.settings import Settings
 from htpforge.team.toolchain import differences
@@ -53,8 +53,8 @@ class _Bench:
     def clear(self) -> None:
         for path in [*self.root.iterdir(), self.log]:
             remove(path)
-        if sum(upkeep.blob_sizes(self.store).values()) > _KEPT_BYTES:
-            upkeep.prune(self.store, None, 0)
+        if sum(maintenance.blob_sizes(self.store).values()) > _KEPT_BYTES:
+            maintenance.prune(self.store, None, 0)
 
     def _declared(self, job: Job, wanted: dict[str, str]) -> Iterator[str]:
         options = {"uses": job["uses"], "options": job["options"], "hashes": str(self.folder / "tools.json")}

@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 
 from htpforge.errors import UserError
-from htpforge.qnn.emulator import Emulator
-from htpforge.quant.diagnose import layer_errors
+from htpforge.quant.measure.diagnose import layer_errors
+from htpforge.runners.emulator import Emulator
 from htpforge.samples.inputs import model_inputs
 from htpforge.samples.store import SampleSet, read_samples
 from htpforge.verify.compare import Metric, Progress, compare

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from htpforge.errors import UserError
-from htpforge.qnn.emulator import Emulator
+from htpforge.runners.emulator import Emulator
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import Feed, Split
 from htpforge.verify import previews

@@ -1,4 +1,4 @@
-// Test-only stand-in: just the types that a model.cpp names, laid out as src/htpforge/qnn/capi.py has them.
+// Test-only stand-in: just the types that a model.cpp names, laid out as src/htpforge/qnn/sdk/capi.py has them.
 #pragma once
 #include <cstdarg>
 #include <cstdint>

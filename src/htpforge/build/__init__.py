@@ -1,1 +1,0 @@
-"""Keys, the store, running stages, and the doit loader. Nothing here knows about models."""

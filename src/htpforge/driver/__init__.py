@@ -1,0 +1,1 @@
+"""Presents a pipeline to doit, and foresees a build."""

@@ -1,0 +1,1 @@
+"""Running one task in a process of its own."""

@@ -1,0 +1,231 @@
+"""Runs jobs on this machine: inputs out of the store, the stage under a keeper, outputs into the store."""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from htpforge.engine.execute.blas import common_kernels
+from htpforge.engine.execute.job import Job
+from htpforge.engine.execute.shell import render
+from htpforge.engine.keys.sources import Progress
+from htpforge.engine.keys.task_key import PlacedError
+from htpforge.engine.store.locks import BUILDING
+from htpforge.engine.store.store import Outputs, Store, remove
+from htpforge.pipeline.model import folder_of
+from htpforge.pipeline.stage_types import drop_bytecode
+
+if TYPE_CHECKING:
+    from htpforge.engine.execute.prestart import HeadStart
+
+# Outputs must not depend on the number of cores, the hash seed, the locale or the time zone.
+STAGE_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "LC_ALL": "C.UTF-8",
+    "TZ": "UTC",
+    **common_kernels(),
+}
+
+
+class StageError(PlacedError):
+    """A stage failed. `explained` is set if it said why itself, so that its log adds little."""
+
+    def __init__(self, place: str, message: str, fix: str = "", explained: bool = False) -> None:
+        super().__init__(place, message, fix)
+        self.explained = explained
+        self.args = (place, message, fix, explained)
+
+
+class CutShortError(StageError):
+    """A stage was killed, so it gave no verdict on its inputs."""
+
+
+class Executor(Protocol):
+    def run(self, job: Job, log: Path, progress: Progress) -> Outputs:
+        """Run a job, from any thread, and leave its outputs in the store and what it printed in `log`.
+
+        Raises StageError, OSError, or NotStoredError if one of `job["staged"]` is not to be had.
+        """
+
+    def close(self) -> None:
+        """Stop all jobs, and return when nothing of them is left."""
+
+
+class Keeper:
+    def __init__(self, root: Path, held: list[int]) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-X", "utf8", "-m", "htpforge.engine.execute.forkserver", *map(str, held)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=root,
+            env=os.environ | STAGE_ENVIRONMENT | {BUILDING: str(root), "PWD": str(root)},
+            pass_fds=held,
+            start_new_session=True,  # Out of reach of what kills the build, so that it can clean up.
+        )
+
+    def send(self, order: dict[str, Any]) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError, ValueError):
+            self.process.stdin.write(json.dumps(order).encode() + b"\n")
+            self.process.stdin.flush()
+
+    def run(self, order: dict[str, Any], progress: Progress) -> dict[str, Any]:
+        """All events of one stage, merged. There is no `exit` if the keeper itself has died."""
+        assert self.process.stdout
+        told: dict[str, Any] = {}
+        self.send(order)
+        for line in self.process.stdout:
+            with contextlib.suppress(ValueError):
+                told |= json.loads(line)
+            if "progress" in told:
+                progress(*told.pop("progress"))
+            if "exit" in told:
+                return told
+        if "started" in told and self.process.wait() != 0:
+            with contextlib.suppress(OSError):
+                os.killpg(told["started"], signal.SIGKILL)
+        return told
+
+    def dismiss(self) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(OSError):
+            self.process.stdin.close()
+
+
+def _ending(told: dict[str, Any], job: Job) -> StageError:
+    """The error for a stage that did not say why it failed."""
+    what, place = ("the stage", "") if job["uses"] else ("the command", "run")
+    if "exit" not in told:
+        return CutShortError(place, f"the process that watched {what} was killed.", "Run doit again.")
+    code = told["exit"]
+    if code is None:
+        message = f"{what} timed out after {job['timeout']:g} s."
+        return CutShortError("timeout", message, "Raise its timeout if it needs longer.")
+    number = -code if code < 0 else code - 128 if not job["uses"] else 0  # The shell's code for a signal.
+    if number in list(signal.Signals):
+        name = signal.Signals(number).name
+        fix = "The system may have run out of memory." if name == "SIGKILL" else ""
+        return CutShortError(place, f"{what} was killed by {name} ({signal.strsignal(number)}).", fix)
+    return StageError(place, f"{what} failed with exit code {code}.")
+
+
+def _check_space(folder: Path) -> None:
+    """On a full disk a stage cannot even log why it failed, and one that succeeds may have lost writes."""
+    with contextlib.suppress(FileNotFoundError):
+        disk = os.statvfs(folder)
+        if disk.f_blocks and not (disk.f_bavail if os.geteuid() else disk.f_bfree):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+class LocalExecutor:
+    """`root` is the stages' working folder. Keepers inherit the descriptors in `held`, and so their locks."""
+
+    def __init__(
+        self, root: Path, store: Store, held: Iterable[int] = (), head_start: "HeadStart | None" = None
+    ) -> None:
+        self.root = root
+        self.store = store
+        self._held = list(held)
+        self._head_start = head_start
+        self._keepers: list[Keeper] = []
+        self._idle: list[Keeper] = []
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def _tell(self, order: dict[str, Any], progress: Progress) -> dict[str, Any]:
+        with self._lock:
+            if self._closed:
+                return {}
+            if not self._idle:
+                early = self._head_start and self._head_start.take(set(order["libraries"]))
+                self._keepers.append(early or Keeper(self.root, self._held))
+                self._idle.append(self._keepers[-1])
+            keeper = self._idle.pop()
+        told = keeper.run(order, progress)
+        if "exit" in told:
+            self._idle.append(keeper)
+        return told
+
+    def _shell(self, job: Job, outputs: dict[str, str]) -> str:
+        def words(piece: dict[str, Any]) -> list[str]:
+            if "input" in piece:
+                paths = [
+                    p for given in job["inputs"].get(piece["input"], ()) for p in given["files"].values()
+                ]
+                return [f"./{path}" if path.startswith("-") else path for path in paths]
+            return [outputs[piece["output"]]] if "output" in piece else piece["words"]
+
+        return render(piece if isinstance(piece, str) else words(piece) for piece in job["command"])
+
+    def run(self, job: Job, log: Path, progress: Progress) -> Outputs:
+        scratch, work = self.store.scratch(), self.root / job["work"]
+        outputs = {name: str(scratch / file) for name, file in job["outputs"].items()}
+        order: dict[str, Any] = {"log": str(log), "env": job["env"], "timeout": job["timeout"]}
+        order["libraries"] = [name for code in job["code"] for name in code["libraries"] if job["uses"]]
+        order["scratch"] = [str(scratch), str(work)]
+        order |= {"job": job, "outputs": outputs} if job["uses"] else {"shell": self._shell(job, outputs)}
+        try:
+            for folder in {scratch, log.parent, *(Path(path).parent for path in outputs.values())}:
+                os.makedirs(folder, exist_ok=True)
+            for path, ref in job["staged"].items():
+                self.store.copy_out(ref, self.root / path)
+            for code in job["code"]:
+                drop_bytecode(code)
+            told = self._tell(order, progress)
+            _check_space(scratch)
+            if told.get("exit") != 0:
+                raise self._failure(told, job, scratch, log)
+            for name, path in outputs.items():
+                if not os.path.exists(path):
+                    where = f"ctx.outputs[{name!r}]" if job["uses"] else f"${{outputs.{name}}}"
+                    message = f"its output {name} ({job['outputs'][name]}) was not written."
+                    raise StageError(f"outputs.{name}", message, f"Write it to {where}.")
+            return self.store.take(scratch, job["outputs"])
+        except OSError as error:
+            if isinstance(error.filename, str):
+                error.filename = self._familiar(error.filename, job, scratch)
+            raise
+        finally:
+            for folder in (scratch, work):
+                with contextlib.suppress(OSError):
+                    remove(folder)
+
+    def _familiar(self, text: str, job: Job, scratch: Path) -> str:
+        """A text with the paths that the user knows in place of scratch ones."""
+        text = text.replace(f"{scratch}/", f"{folder_of(job['task'])}/")
+        text = text.replace(f"{self.root}/", "")
+        for path, name in job["known_as"].items():
+            text = text.replace(path, name)
+        return text
+
+    def _failure(self, told: dict[str, Any], job: Job, scratch: Path, log: Path) -> Exception:
+        with contextlib.suppress(OSError):
+            if 0 < log.stat().st_size < 1 << 24:
+                text = self._familiar(log.read_bytes().decode(errors="surrogateescape"), job, scratch)
+                with open(log, "r+b") as file:  # Not truncated first: the disk may be full.
+                    file.truncate(file.write(text.encode(errors="surrogateescape")))
+        if "os_error" in told:
+            return OSError(*told["os_error"])
+        if "error" not in told:
+            return _ending(told, job)
+        place, message, fix = (self._familiar(text, job, scratch) for text in told["error"])
+        return StageError(place, message, fix, explained=not told.get("crashed"))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for keeper in self._keepers:
+            keeper.dismiss()
+        for keeper in self._keepers:
+            keeper.process.wait()

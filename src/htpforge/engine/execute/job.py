@@ -1,0 +1,92 @@
+"""A job: all that it takes to run one task, as plain JSON, with every input named by its content."""
+
+from typing import Any, TypedDict
+
+from htpforge.engine.keys.task_key import Recipe, Recipes
+from htpforge.engine.store.artifacts import WORK
+from htpforge.pipeline.model import Code, Link, Piece, Pointer, with_option
+
+JOB_VERSION = 1
+
+
+class Given(TypedDict):
+    """An Artifact, with paths that start at the root unless they are absolute."""
+
+    files: dict[str, str]
+    axes: dict[str, str]
+    stage: str
+    companions: dict[str, "Given"]
+
+
+class Job(TypedDict):
+    version: int
+    task: str
+    key: str
+    uses: str  # "" for a command.
+    command: list[Piece]
+    options: dict[str, Any]
+    paths: list[Pointer]
+    functions: list[Pointer]
+    inputs: dict[str, list[Given]]
+    outputs: dict[str, str]
+    work: str  # The folder that holds all of `staged`.
+    staged: dict[str, str]  # Path -> ref: outputs of other tasks, to be copied there from the store.
+    sources: dict[str, str]  # Path -> ref, or `absent`: what is read in place, code and programs included.
+    known_as: dict[str, str]  # Path -> what to call it in a message.
+    code: list[Code]
+    tools: dict[str, str]
+    env: dict[str, str | None]  # None unsets a variable.
+    provenance: dict[str, Any]
+    timeout: float | None
+
+
+def make_job(recipe: Recipe, recipes: Recipes) -> Job:
+    """Outputs of other tasks are copied to a folder named after the key. So a stage cannot damage them, and
+    a command that writes out an input's path gives the same bytes wherever and whenever it runs."""
+    task, plan, workspace = recipe.task, recipes.plan, recipes.sources.workspace
+    work = f"{WORK}/{recipe.key[:16]}"
+    staged: dict[str, str] = {}
+    known_as: dict[str, str] = {}
+
+    def given(link: Link, folder: str) -> Given:
+        producer = plan.tasks[link["task"]]
+        files = {name: f"{folder}/{producer.outputs[name]}" for name in link["outputs"]}
+        staged.update({path: recipes.ref(producer.name, name) for name, path in files.items()})
+        known_as[f"{folder}/"] = f"{producer.folder}/"
+        companions = {
+            type_: given(other, f"{folder}+{index}")
+            for index, (type_, other) in enumerate(link["companions"].items())
+        }
+        return {"files": files, "axes": link["axes"], "stage": link["stage"], "companions": companions}
+
+    inputs = {
+        name: [given(link, f"{work}/{name}" + f".{i}" * (len(links) > 1)) for i, link in enumerate(links)]
+        for name, links in task.links.items()
+    }
+    for name, found in recipe.sources.items():
+        inputs[name] = [{"files": {name: s.path}, "axes": {}, "stage": "", "companions": {}} for s in found]
+        known_as |= {source.path: source.label for source in found if "://" in source.label}
+    options = task.options
+    for pointer, source in zip(task.paths, recipe.path_options, strict=True):
+        options = with_option(options, pointer, source.path)
+    return {
+        "version": JOB_VERSION,
+        "task": task.name,
+        "key": recipe.key,
+        "uses": plan.stages[task.stage]["uses"],
+        "command": task.command,
+        "options": options,
+        "paths": task.paths,
+        "functions": task.functions,
+        "inputs": inputs,
+        "outputs": task.outputs,
+        "work": work,
+        "staged": staged,
+        "sources": {workspace.shown(path): snapshot.ref for path, snapshot in recipe.read.items()},
+        "known_as": known_as,
+        "code": [plan.code[name] for name in task.code],
+        "tools": recipe.tools,
+        "env": recipe.env,
+        "provenance": recipe.provenance,
+        "timeout": task.timeout,
+    }

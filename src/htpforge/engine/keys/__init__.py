@@ -1,0 +1,1 @@
+"""What a task's outputs depend on, and whether they are current."""

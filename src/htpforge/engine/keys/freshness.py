@@ -1,0 +1,62 @@
+"""Decides what a task needs, and why. A build and `htpforge status` both ask here."""
+
+from typing import NamedTuple
+
+from htpforge.engine.keys.sources import Sources
+from htpforge.engine.keys.task_key import Recipe, Recipes
+from htpforge.engine.store.artifacts import Artifacts
+from htpforge.engine.store.store import Outputs, Store
+from htpforge.engine.store.workspace import Memory, Workspace
+from htpforge.pipeline.model import Plan
+
+
+class Known(NamedTuple):
+    """The outputs that a key is known to give, and how artifacts/ differs from them."""
+
+    outputs: Outputs
+    faults: list[str]
+
+
+class Judge:
+    """Only looks: it changes neither the store's content nor artifacts/."""
+
+    def __init__(self, workspace: Workspace, plan: Plan, store: Store) -> None:
+        self.plan = plan
+        self.store = store
+        self.memory = Memory(workspace)
+        self.recipes = Recipes(plan, Sources(workspace, self.memory))
+        self.artifacts = Artifacts(workspace.root, store, self.memory)
+
+    def redo(self, task: str) -> str:
+        """Why a task must run whatever the store has, or ""."""
+        return self.memory.tasks.get(task, {}).get("redo", "")
+
+    def remembered(self, recipe: Recipe) -> Known | None:
+        """What this repo last had for the task, if that was for the same key."""
+        past = self.memory.tasks.get(recipe.task.name, {})
+        if past.get("key") != recipe.key:
+            return None
+        return Known(past["outputs"], self.artifacts.faults(recipe.task, past["outputs"]))
+
+    def recorded(self, recipe: Recipe) -> Known | None:
+        outputs = self.store.read_record(recipe.key)
+        if outputs is None or outputs.keys() != recipe.task.outputs.keys():
+            return None
+        return Known(outputs, self.artifacts.faults(recipe.task, outputs))
+
+    def reason(self, recipe: Recipe, *, foreseen: bool = False) -> str:
+        """Why a task is not up to date. With `foreseen`, its upstream has yet to run, and it may be ""."""
+        from htpforge.engine.keys.reasons import changes, some
+
+        past = self.memory.tasks.get(recipe.task.name, {})
+        if past.get("redo"):
+            return past["redo"]
+        found = changes(past["facts"], recipe, self.store, foreseen=foreseen) if "facts" in past else []
+        if past.get("failed") == recipe.key:
+            found.append("it failed last time")
+        elif "facts" not in past:
+            found.append("never built")
+        if not found and not foreseen:
+            known = self.remembered(recipe)
+            return some(known.faults) if known and known.faults else "its key changed"
+        return "; ".join(found)

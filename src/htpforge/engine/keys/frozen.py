@@ -1,0 +1,101 @@
+"""Calibrations that a repo keeps under frozen/, so that every CPU compiles the same quantized model.
+
+A frozen task does not run: its outputs are copied. Beside them, frozen.json says what they were made from,
+in terms that hold on any machine and with any tool version. If that changes, the build stops.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from htpforge.engine.keys.drift import Entry, drift
+from htpforge.engine.store.content import sha256_of
+from htpforge.errors import UserError
+from htpforge.pipeline.files import read_json
+from htpforge.pipeline.model import ARTIFACTS, Task
+from htpforge.portable import portable
+
+if TYPE_CHECKING:
+    from htpforge.engine.keys.task_key import Recipe, Recipes
+
+FROZEN = "frozen"
+RECORD = "frozen.json"
+FROZEN_VERSION = 1
+FREEZABLE = "calibrate"
+# Their outputs follow from their options and sources, but for the last bits. Other stages count by outputs.
+_PREDICTABLE = ("paddle_to_onnx", "simplify", "samples", FREEZABLE)
+_PARTS = ("uses", "needs", "options", "sources", "outputs")
+
+
+def folder_of(task: Task) -> str:
+    return FROZEN + task.folder.removeprefix(ARTIFACTS)
+
+
+def origin(recipe: "Recipe", recipes: "Recipes") -> dict[str, Entry]:
+    """What a calibration is made from: the task and all upstream of it."""
+    found = {}
+    for other in recipes.plan.upstream([recipe.task.name]):
+        entry = recipes.entry(other.name, recipe if other is recipe.task else None)
+        entry |= {"options": portable(entry["options"]), "needs": sorted(entry["needs"])}
+        if entry["uses"] in _PREDICTABLE:
+            del entry["outputs"]
+        found[other.name] = {part: entry[part] for part in _PARTS if entry.get(part)}
+    return found
+
+
+def thaw(recipe: "Recipe", recipes: "Recipes") -> None:
+    """If the task is frozen, make its key that of the frozen files."""
+    task, root = recipe.task, recipes.sources.workspace.root
+    folder = folder_of(task)
+    if not (root / folder).is_dir():
+        return
+    fix = f"Undo that. Or delete {folder}, run doit to calibrate again, and then `htpforge freeze`."
+    record = read_json(root / folder / RECORD)
+    version, made_from, outputs = record.get("version"), record.get("made_from"), record.get("outputs")
+    if isinstance(version, int) and version > FROZEN_VERSION:
+        message = (
+            f"{folder}/{RECORD} has format version {version}; this htpforge reads up to {FROZEN_VERSION}."
+        )
+        raise UserError(message, "Upgrade htpforge.")
+    if not (
+        isinstance(outputs, dict) and isinstance(made_from, dict) and all(map(_is_entry, made_from.values()))
+    ):
+        raise UserError(f"{folder}/{RECORD} is missing or damaged.", fix)
+    if lines := _changes(made_from, origin(recipe, recipes), recipes):
+        raise UserError("\n  ".join([f"the calibration in {folder} is out of date:", *lines]), fix)
+
+    recipe.facts = {
+        fact: value for fact, value in recipe.facts.items() if fact.startswith(("uses", "output "))
+    }
+    recipe.tools = {}
+    for name, file in task.outputs.items():
+        snapshot = recipes.sources.snapshot(path := f"{folder}/{file}")
+        if sha256_of(snapshot.ref) != outputs.get(name):
+            raise UserError(f"{path} is missing or was edited (with Git LFS, run `git lfs pull`).", fix)
+        recipe.facts[f"frozen {file}"] = recipe.related[path] = recipe.note(snapshot)
+        recipe.frozen[name] = snapshot.path
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("options", {}), dict)
+
+
+def _changes(old: dict[str, Entry], new: dict[str, Entry], recipes: "Recipes") -> list[str]:
+    lines = []
+    for name, entry in new.items():
+        if name not in old:
+            lines.append(f"{name} was not upstream of it")
+        elif entry != old[name]:
+            # `htpforge status` looks ahead, to before the outputs of other stages are known.
+            parts = [part for part in _PARTS if part != "outputs" or name in recipes.outputs]
+            lines += [f"{name}: {line}" for line in drift(_with_defaults(old[name], entry), entry, parts)]
+    return lines
+
+
+def _with_defaults(old: Entry, new: Entry) -> Entry:
+    """An option that a later htpforge adds is no change while it has its default."""
+    if new["uses"] not in _PREDICTABLE:
+        return old
+    from htpforge.schemas import load
+
+    options = load(f"stages/{new['uses']}")["properties"]
+    defaults = {name: schema["default"] for name, schema in options.items() if "default" in schema}
+    return old | {"options": defaults | old.get("options", {})}

@@ -1,0 +1,277 @@
+"""A task's key, and the facts that it is the hash of. They hold no absolute path and no time."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from htpforge.api import OptionError, StageType
+from htpforge.engine.keys.frozen import FREEZABLE, thaw
+from htpforge.engine.keys.sources import Progress, Source, Sources
+from htpforge.engine.store.content import ABSENT, Snapshot, sha256_of
+from htpforge.engine.store.store import Outputs
+from htpforge.errors import UserError
+from htpforge.pipeline.model import Link, Plan, Task, dotted, option_at, with_option
+
+_KEY_VERSION = 1
+UNKNOWN = "unknown"
+"""Stands for the outputs of a task that has yet to run, when a build is only being foreseen."""
+
+
+class PlacedError(UserError):
+    """A UserError that belongs at a dotted place in the stage, such as `inputs.model`."""
+
+    def __init__(self, place: str, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.place = place
+
+
+@contextlib.contextmanager
+def placed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        raise PlacedError(f"with.{error.option}", error.message, error.fix) from None
+    except UserError as error:
+        raise PlacedError(place, error.message, error.fix) from None
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()
+
+
+@dataclass
+class Recipe:
+    """All that decides a task's outputs.
+
+    facts: by `KIND NAME`, as in `option precision`. The key is their hash; two sets of them give the reasons.
+    read:  every path that the task reads in place, as it was when it was hashed.
+    doubt: why the facts may be incomplete. Outputs made from such a recipe are not kept.
+    """
+
+    task: Task
+    key: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+    read: dict[str, Snapshot] = field(default_factory=dict)
+    sources: dict[str, list[Source]] = field(default_factory=dict)
+    path_options: list[Source] = field(default_factory=list)  # One for each of `task.paths`.
+    related: dict[str, str] = field(default_factory=dict)  # Label -> ref.
+    tools: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str | None] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    doubt: str = ""
+    frozen: dict[str, str] = field(default_factory=dict)  # Output -> the repo's file that stands for it.
+
+    def note(self, snapshot: Snapshot) -> str:
+        self.read[snapshot.path] = snapshot
+        return snapshot.ref
+
+
+class Recipes:
+    """Makes the recipe of each task, once the outputs of those that it needs are in `outputs`."""
+
+    def __init__(self, plan: Plan, sources: Sources) -> None:
+        self.plan = plan
+        self.sources = sources
+        self.made: dict[str, Recipe] = {}
+        self.outputs: dict[str, Outputs] = {}
+        self._types: dict[str, StageType] = {}
+        self._tools: dict[str, Mapping[str, str | Path]] = {}
+
+    def of(self, task: Task, progress: Progress | None = None) -> Recipe:
+        if task.name not in self.made:
+            recipe = Recipe(task)
+            self._code(recipe)
+            self._inputs(recipe, progress)
+            self._options(recipe, progress)
+            self._environment(recipe)
+            recipe.facts |= {f"output {name}": file for name, file in task.outputs.items()}
+            if self.plan.stages[task.stage]["provenance"]:
+                entries = [self.entry(other.name) for other in self.plan.upstream(task.needs)]
+                recipe.provenance = {"name": self.plan.name, "tasks": entries}
+                recipe.facts["provenance"] = {"name": self.plan.name} | {
+                    e["name"]: digest(e) for e in entries
+                }
+            if self.plan.stages[task.stage]["uses"] == FREEZABLE:
+                thaw(recipe, self)
+            recipe.key = digest([_KEY_VERSION, sorted(recipe.facts.items())])
+            self.made[task.name] = recipe
+        return self.made[task.name]
+
+    def ref(self, task: str, output: str) -> str:
+        return self.outputs[task][output] if task in self.outputs else UNKNOWN
+
+    def _type(self, task: Task) -> StageType:
+        uses = self.plan.stages[task.stage]["uses"]
+        if uses not in self._types:
+            from htpforge.pipeline.stage_types import drop_bytecode, load_stage_type
+
+            drop_bytecode(self.plan.code[uses])
+            self._types[uses] = load_stage_type(self.sources.workspace.root, uses)
+        return self._types[uses]
+
+    def _code(self, recipe: Recipe) -> None:
+        task = recipe.task
+        if uses := self.plan.stages[task.stage]["uses"]:
+            recipe.facts["uses"] = os.path.basename(uses) if os.path.isabs(uses) else uses.removeprefix("./")
+        else:
+            recipe.facts["command"] = task.command
+        for name in task.code:
+            code = self.plan.code[name]
+            for label, path in code["files"].items():
+                fact = f"code {label}"
+                while fact in recipe.facts and path not in recipe.read:  # Another file has this name.
+                    fact += "'"
+                recipe.facts[fact] = sha256_of(recipe.note(self.sources.snapshot(path)))
+            recipe.tools |= code["packages"]
+
+    def _link(self, link: Link) -> dict[str, Any]:
+        files = self.plan.tasks[link["task"]].outputs
+        fact: dict[str, Any] = {"files": [[n, files[n], self.ref(link["task"], n)] for n in link["outputs"]]}
+        companions = {type_: self._link(other) for type_, other in link["companions"].items()}
+        optional = {"axes": link["axes"], "stage": link["stage"], "companions": companions}
+        return fact | {name: value for name, value in optional.items() if value}
+
+    def _inputs(self, recipe: Recipe, progress: Progress | None) -> None:
+        task, stage = recipe.task, self.plan.stages[recipe.task.stage]
+        for name, links in task.links.items():
+            recipe.facts[f"input {name}"] = [self._link(link) for link in links]
+        for name, written in task.sources.items():
+            with placed(f"inputs.{name}"):
+                found = recipe.sources[name] = [self.sources.find(one, progress) for one in written]
+            # A command sees the path itself, and may well write it out. A stage type may use only its name.
+            recipe.facts[f"source {name}"] = [
+                [os.path.basename(s.path) if stage["uses"] else s.label, recipe.note(s.snapshot)]
+                for s in found
+            ]
+            for index, source in enumerate(found if name in stage["related"] else ()):
+                if not source.snapshot.ref.endswith("/"):
+                    self._related(recipe, name, index, source)
+        if not stage["uses"]:  # A command can read what it needs straight from artifacts/.
+            linked = {link["task"] for links in task.links.values() for link in links}
+            for need in (name for name in task.needs if name not in linked):
+                files = self.plan.tasks[need].outputs
+                recipe.facts[f"needs {need}"] = [[file, self.ref(need, name)] for name, file in files.items()]
+
+    def _related(self, recipe: Recipe, name: str, index: int, source: Source) -> None:
+        def ask(path: Path) -> list[Path]:
+            hook = self._type(recipe.task).inputs[name].related
+            return list(hook(path)) if hook else []
+
+        code = digest({fact: value for fact, value in recipe.facts.items() if fact.startswith("code ")})
+        try:
+            found = self.sources.related(source, f"{recipe.task.stage}.{name} {code}", ask)
+        except Exception as error:  # The stage itself will say better what is wrong with the file.
+            recipe.doubt = f"the files that go with {source.path} could not be listed: {error}"
+            recipe.facts[f"related {name}.{index}"] = UNKNOWN
+            return
+        refs = {relative: recipe.note(snapshot) for relative, snapshot in sorted(found.items())}
+        # A file that is named by its absolute path has no lasting place beside this one.
+        recipe.facts[f"related {name}.{index}"] = [
+            [os.path.basename(path), ref] for path, ref in refs.items()
+        ]
+        for relative, ref in refs.items():
+            if ref != ABSENT:
+                folder, slash, _ = source.label.rpartition("/")
+                inside = os.path.basename(relative) if relative.startswith("..") else relative
+                recipe.related[folder + slash + inside] = ref
+
+    def _options(self, recipe: Recipe, progress: Progress | None) -> None:
+        task = recipe.task
+        options = task.options
+        for pointer in task.paths:
+            with placed(f"with.{dotted(pointer)}"):
+                source = self.sources.find(option_at(task.options, pointer), progress)
+            recipe.path_options.append(source)
+            name = os.path.basename(source.path)
+            options = with_option(options, pointer, name)
+            recipe.facts[f"source {dotted(['with', *pointer])}"] = [[name, recipe.note(source.snapshot)]]
+        for pointer in task.functions:
+            if os.path.isabs(reference := option_at(options, pointer)):
+                options = with_option(options, pointer, os.path.basename(reference))
+        recipe.facts |= {f"option {name}": value for name, value in options.items()}
+
+    def _environment(self, recipe: Recipe) -> None:
+        task = recipe.task
+        for name, value in task.env.items():
+            recipe.env[name] = found = os.environ.get(name) if value is None else value
+            recipe.facts[f"env {name}"] = None if found is None else digest(found)  # It may be a secret.
+        search = recipe.env.get("PATH")
+        for name in [*task.programs, *task.tools]:
+            found_tool = self.sources.program(name, search)
+            if found_tool is None and name in task.tools:
+                found_tool = self.sources.program(f"./{name}", search)
+                if found_tool is None:
+                    fix = "Install it, or correct its name."
+                    raise PlacedError("tools", f"the tool {name} is neither on PATH nor a file.", fix)
+            if found_tool is not None and (name in task.tools or not found_tool.ref.endswith("/")):
+                label = os.path.basename(name) if os.path.isabs(name) else name
+                while label in recipe.tools and found_tool.path not in recipe.read:
+                    label += "'"
+                recipe.tools[label] = f"sha256:{sha256_of(recipe.note(found_tool))}"
+        if self.plan.stages[task.stage]["has_tools"]:
+            for name, tool in self._declared_tools(task).items():
+                is_path = isinstance(tool, Path)
+                recipe.tools[name] = (
+                    f"sha256:{sha256_of(recipe.note(self.sources.snapshot(tool)))}" if is_path else str(tool)
+                )
+        recipe.facts |= {f"tool {name}": version for name, version in recipe.tools.items()}
+
+    def _declared_tools(self, task: Task) -> Mapping[str, str | Path]:
+        """Asked anew in every run: the answer may hang on the environment, or on any file."""
+        options = json.dumps(task.options)
+        question = f"{self.plan.stages[task.stage]['uses']} {options}"
+        if question not in self._tools:
+            with placed(""):
+                hook = self._type(task).tools
+                self._tools[question] = hook(json.loads(options)) if hook else {}
+        return self._tools[question]
+
+    def entry(self, name: str, recipe: Recipe | None = None) -> dict[str, Any]:
+        """A task as provenance has it, once its recipe is made. `outputs` is empty until it is done."""
+        task = self.plan.tasks[name]
+        recipe = recipe or self.made.get(name) or Recipe(task)
+        options = task.options
+        for pointer, source in zip(task.paths, recipe.path_options, strict=False):
+            options = with_option(options, pointer, source.label)
+        inputs = {}
+        for input_, links in task.links.items():
+            for link in links:
+                for output in link["outputs"]:
+                    parts = [input_, link["task"] * (len(links) > 1), output * (len(link["outputs"]) > 1)]
+                    inputs["/".join(filter(None, parts))] = self.ref(link["task"], output)
+        for input_, found in recipe.sources.items():
+            inputs |= {input_ + f"/{i}" * (len(found) > 1): s.snapshot.ref for i, s in enumerate(found)}
+        everything = [*(s for found in recipe.sources.values() for s in found), *recipe.path_options]
+        sources = {source.label: source.snapshot.ref for source in everything} | recipe.related
+        sources |= {fact[7:]: ref for fact, ref in recipe.facts.items() if fact.startswith("code ./")}
+        return {
+            "name": name,
+            "stage": task.stage,
+            "axes": task.axes,
+            "uses": recipe.facts.get("uses", "run"),
+            "needs": task.needs,
+            "options": {"run": command_text(task.command)} if task.command else options,
+            "tools": dict(sorted(recipe.tools.items())),
+            "sources": _hashes(dict(sorted(sources.items()))),
+            "inputs": _hashes(inputs),
+            "outputs": _hashes(self.outputs.get(name, {})),
+        }
+
+
+def _hashes(refs: Mapping[str, str]) -> dict[str, str]:
+    return {name: sha256_of(ref) for name, ref in refs.items()}
+
+
+def command_text(pieces: list[Any]) -> str:
+    """A command as it was written, with its matrix values and variables filled in."""
+    import shlex
+
+    def text(kind: str, value: Any) -> str:
+        return shlex.join(value) if kind == "words" else f"${{{kind}s.{value}}}"
+
+    return "".join(p if isinstance(p, str) else text(*next(iter(p.items()))) for p in pieces)

@@ -1,0 +1,290 @@
+"""One run of `doit`. doit says when each task's turn has come; the session decides and does the rest."""
+
+import contextlib
+import errno
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from htpforge.engine.display import Display, Result
+from htpforge.engine.keys.freshness import Judge
+from htpforge.engine.keys.lockfile import LOCK, Lock
+from htpforge.engine.keys.sources import NotDownloadedError
+from htpforge.engine.keys.task_key import PlacedError, Recipe
+from htpforge.engine.store.store import NotStoredError, Outputs, Store
+from htpforge.engine.store.workspace import Workspace
+from htpforge.errors import UserError
+from htpforge.pipeline.files import sweep_partials, write_json
+from htpforge.pipeline.model import ARTIFACTS, Plan, Task
+
+if TYPE_CHECKING:
+    from htpforge.engine.execute.executor import Executor
+    from htpforge.engine.execute.prestart import HeadStart
+
+LAST_RUN = f"{ARTIFACTS}/last-run.json"
+
+
+class Session:
+    def __init__(
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        store: Store,
+        display: Display,
+        *,
+        force: bool,
+        repo_lock: int,
+        head_start: "HeadStart | None" = None,
+    ) -> None:
+        self.workspace = workspace
+        self.plan = plan
+        self.store = store
+        self.display = display
+        self.force = force
+        self.judge = Judge(workspace, plan, store)
+        self.recipes, self.memory, self.artifacts = (
+            self.judge.recipes,
+            self.judge.memory,
+            self.judge.artifacts,
+        )
+        self.results: dict[str, Result] = {}
+        self._repo_lock = repo_lock
+        self._head_start = head_start
+        self._executor: Executor | None = None
+        self._starting = threading.Lock()
+        self._built: set[str] = set()  # Keys that ran in this session: a forced run need not repeat them.
+        self._running: dict[str, float] = {}
+        self._over = False
+
+    @contextlib.contextmanager
+    def running(self, selected: list[Task], *, locked: bool = False) -> Iterator[None]:
+        """Surrounds the run. However that ends, it is reported and leaves no process behind."""
+        started = time.monotonic()
+        self.lock = Lock(self.workspace.root, self.recipes, enforced=locked)
+        self.lock.check_tasks(selected)
+        self.artifacts.tidy()
+        for written in (LAST_RUN, LOCK):
+            sweep_partials(self.workspace.root / written)
+        for folder in self.artifacts.leftovers(self.plan):
+            self.artifacts.withdraw(folder)
+        for name in [name for name in self.memory.tasks if name not in self.plan.tasks]:
+            del self.memory.tasks[name]
+        try:
+            yield
+        finally:
+            with self._starting:
+                self._over = True
+            if self._executor:
+                self._executor.close()
+            with self.artifacts.swapping:
+                self.artifacts.tidy()
+                self.lock.update(selected, self.display.warn)
+                self.memory.save()
+                self._report(selected, time.monotonic() - started)
+
+    def is_current(self, name: str) -> bool:
+        """Whether there is nothing to do for a task. Any trouble is left for `build` to report."""
+        if self.force or self.judge.redo(name):
+            return False
+        try:
+            recipe = self._recipe(self.plan.tasks[name], download=False)
+            if known := self.judge.remembered(recipe):
+                self.lock.check_outputs(recipe, known.outputs)
+        except Exception:
+            return False
+        if known is None or known.faults:
+            return False
+        self.store.touch(recipe.key)
+        self._done(recipe, known.outputs, Result("up-to-date", "", 0.0))
+        return True
+
+    def build(self, name: str) -> bool:
+        """Restore or run a task, from any thread. False if it failed."""
+        task = self.plan.tasks[name]
+        started = self._running[name] = time.monotonic()
+        try:
+            recipe = self._recipe(task, download=True)
+            reason = "forced" if self.force else self.judge.reason(recipe)
+            with self.store.claim(recipe.key, lambda: self.display.waiting(name)):
+                status, outputs = self._restore(recipe) or ("ran", self._run(recipe, reason))
+            self.lock.check_outputs(recipe, outputs)
+            reason = "" if status == "up-to-date" else reason
+            self._done(recipe, outputs, Result(status, reason, time.monotonic() - started))
+            return True
+        except Exception as error:
+            if not self._over:
+                self._fail(task, error, time.monotonic() - started)
+            return False
+
+    def _recipe(self, task: Task, *, download: bool) -> Recipe:
+        """Every task passes here once its key is known, before it is looked up."""
+        recipe = self.recipes.of(task, self.display.progress_of(task.name) if download else None)
+        self.lock.check_causes(recipe)
+        return recipe
+
+    def _is_forced(self, recipe: Recipe) -> bool:
+        return (self.force or bool(self.judge.redo(recipe.task.name))) and recipe.key not in self._built
+
+    def _restore(self, recipe: Recipe) -> tuple[str, Outputs] | None:
+        known = None if self._is_forced(recipe) else self.judge.recorded(recipe)
+        if known is None:
+            return None
+        self.store.touch(recipe.key)
+        past = self.memory.tasks.get(recipe.task.name, {})
+        renamed = {
+            fact[7:]: file for fact, file in past.get("facts", {}).items() if fact.startswith("output ")
+        }
+        if not known.faults and renamed in ({}, recipe.task.outputs):
+            return "up-to-date", known.outputs
+        try:
+            self.artifacts.publish(recipe.task, known.outputs)
+        except NotStoredError:
+            return None
+        return "restored", known.outputs
+
+    def _open_executor(self) -> "Executor":
+        from htpforge.engine.execute.executor import LocalExecutor
+
+        return LocalExecutor(self.workspace.root, self.store, [self._repo_lock], self._head_start)
+
+    def _execute(self, recipe: Recipe) -> Outputs:
+        from htpforge.engine.execute.job import make_job
+
+        with self._starting:
+            if self._over:
+                raise UserError("interrupted.")
+            self._executor = executor = self._executor or self._open_executor()
+        name = recipe.task.name
+        job, log = make_job(recipe, self.recipes), self.workspace.log_path(name)
+        try:
+            return executor.run(job, log, self.display.progress_of(name))
+        except NotStoredError:
+            self._restock(recipe.task)
+            return executor.run(job, log, self.display.progress_of(name))
+
+    def _restock(self, task: Task) -> None:
+        """The store has lost an input of this task. Take it back from artifacts/, where it was up to date."""
+        for link in task.all_links():
+            producer = self.plan.tasks[link["task"]]
+            for output in link["outputs"]:
+                path = self.workspace.root / producer.folder / producer.outputs[output]
+                if not path.exists() or self.store.add(path) != self.recipes.ref(producer.name, output):
+                    raise UserError(
+                        f"{self.workspace.shown(path)} changed during the build.", "Run doit again."
+                    )
+
+    def _check_inputs(self, recipe: Recipe) -> None:
+        """Refuse a result that may have been made from anything but what its key says."""
+        changed = [
+            path for path, snapshot in recipe.read.items() if not snapshot.still_holds(self.store.linked)
+        ]
+        for need in (fact[6:] for fact in recipe.facts if fact.startswith("needs ")):
+            if self.artifacts.faults(self.plan.tasks[need], self.recipes.outputs[need]):
+                changed.append(self.plan.tasks[need].folder)
+        if changed:
+            message = (
+                f"{self.workspace.shown(changed[0])} changed during the build, so the result was not kept."
+            )
+            raise UserError(message, "Run doit again. A stage must not write to its own inputs.")
+        if recipe.doubt:
+            raise UserError(f"{recipe.doubt}.", "The result was not kept, since it could go stale.")
+
+    def _run(self, recipe: Recipe, reason: str) -> Outputs:
+        task = recipe.task
+        self.display.started(task.name, reason)
+        if self._is_forced(recipe):  # What was recorded is in doubt until this run has succeeded.
+            self.store.drop_record(recipe.key)
+            self.memory.update(task.name, {"redo": "its forced run did not finish"})
+        frozen = {name: self.store.add(Path(file)) for name, file in recipe.frozen.items()}
+        outputs = frozen or self._execute(recipe)
+        self._check_inputs(recipe)
+        self.store.write_record(recipe.key, outputs, task.stage)
+        self._built.add(recipe.key)
+        for (
+            snapshot
+        ) in recipe.read.values():  # So that a later run can say which of a folder's files changed.
+            if snapshot.ref.endswith("/"):
+                self.store.add_listing(snapshot.listing)
+        self.artifacts.publish(task, outputs)
+        return outputs
+
+    def _done(self, recipe: Recipe, outputs: Outputs, result: Result) -> None:
+        """Every task that has its outputs passes here."""
+        name = recipe.task.name
+        self.recipes.outputs[name] = outputs
+        self.memory.tasks[name] = {"key": recipe.key, "facts": recipe.facts, "outputs": outputs}
+        self.results[name] = result
+        self.display.finished(name, result, self.workspace.log_path(name) if result.status == "ran" else None)
+
+    def _explain(self, error: Exception) -> UserError:
+        if isinstance(error, UserError):
+            return error
+        if isinstance(error, OSError):
+            where = f"{self.workspace.shown(error.filename)}: " if error.filename else ""
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "Free some space, as `htpforge cache prune` does, and run doit again." if full else ""
+            return UserError(f"{where}{error.strerror or error}.", fix)
+        if isinstance(error, NotStoredError | NotDownloadedError):
+            return UserError("files were removed from the store during the build.", "Run doit again.")
+        from htpforge.pipeline.stage_types import describe_crash
+
+        return UserError(f"{describe_crash(error, self.workspace.root)}.")
+
+    def _fail(self, task: Task, error: Exception, seconds: float) -> None:
+        problem = self._explain(error)
+        self.results[task.name] = Result("failed", problem.message, seconds)
+        if task.name in self.recipes.made:
+            self.memory.update(task.name, {"failed": self.recipes.made[task.name].key})
+        place = self.plan.locate(task, error.place if isinstance(error, PlacedError) else "")
+        explained = getattr(error, "explained", None)  # Only a stage that ran has a log.
+        log = None if explained is None else self.workspace.log_path(task.name)
+        self.display.failed(task.name, f"{place}: {task.name}: {problem}", log, brief=bool(explained))
+        self._withdraw_after(task, error)
+
+    def _withdraw_after(self, task: Task, error: Exception) -> None:
+        """What a failed gate had let through must not look current. Other failures leave artifacts whole."""
+        from htpforge.engine.execute.executor import CutShortError, StageError
+
+        stages = self.plan.stages
+        stage = stages[task.stage]
+        said_no = isinstance(error, StageError) and not isinstance(error, CutShortError)
+        if not (stage["gate"] or not task.outputs or (stage["product"] and said_no)):
+            return
+        stale = [task] if stage["gate"] else []
+        stale += [other for other in self.plan.downstream(task.name) if stages[other.stage]["product"]]
+        for other in stale:
+            with contextlib.suppress(OSError):
+                if self.artifacts.withdraw(other.folder):
+                    self.display.withdrawn.append(other.folder)
+
+    def _report(self, selected: list[Task], seconds: float) -> None:
+        results = self.results.copy()
+        first = next((name for name, result in results.items() if result.status == "failed"), None)
+        causes = {name: name for name, result in results.items() if result.status == "failed"}
+        for task in (task for task in selected if task.name not in results):
+            cause = next((causes[need] for need in task.needs if need in causes), None)
+            if task.name in self._running:
+                results[task.name] = Result(
+                    "failed", "interrupted", time.monotonic() - self._running[task.name]
+                )
+            elif cause:
+                causes[task.name] = cause
+                results[task.name] = Result("blocked", f"{cause} failed", 0.0)
+            else:
+                reason = f"the build stopped when {first} failed" if first else "the build was interrupted"
+                results[task.name] = Result("blocked", reason, 0.0)
+        tasks = {
+            t.name: results[t.name]._asdict() | {"seconds": round(results[t.name].seconds, 3)}
+            for t in selected
+        }
+        path = self.workspace.root / LAST_RUN
+        try:
+            write_json(path, {"version": 1, "tasks": tasks}, indent=1 if len(tasks) < 100 else None)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            self.display.warn(f"{LAST_RUN} could not be written: {error.strerror}.")
+        self.display.summary([(task, results[task.name]) for task in selected], seconds)

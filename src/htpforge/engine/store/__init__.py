@@ -1,0 +1,1 @@
+"""Files by their content, and what a repo remembers."""

@@ -1,0 +1,237 @@
+"""The content-addressed store: blobs by their sha256, and records that give a key's outputs.
+
+Everything appears by a rename, blobs before the record that names them, and every read is checked against
+its hash. So the store needs no repair after a crash, and whatever is lost or damaged is only a miss.
+"""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from htpforge.engine.store.content import (
+    EMPTY_FOLDER,
+    REF,
+    Listing,
+    decode_listing,
+    encode_listing,
+    file_ref,
+    hash_file,
+    ref_of,
+    scan,
+    sha256_of,
+)
+from htpforge.engine.store.locks import lock_on, named_lock
+from htpforge.pipeline.files import read_json, write_json
+
+RECORD_VERSION = 1
+
+Outputs = dict[str, str]
+"""Output name -> ref."""
+
+
+class NotStoredError(Exception):
+    """A blob is missing, or was damaged and has been removed."""
+
+
+def outputs_of(record: Any, key: str) -> Outputs | None:
+    """What a record says, if it is a sound one for this key."""
+    if not isinstance(record, dict) or record.get("version") != RECORD_VERSION or record.get("key") != key:
+        return None
+    outputs = record.get("outputs")
+    sound = isinstance(outputs, dict) and all(
+        isinstance(r, str) and REF.fullmatch(r) for r in outputs.values()
+    )
+    return outputs if sound else None
+
+
+def remove(path: str | Path) -> None:
+    """Remove a file or a folder if it is there, even one that a stage left read-only."""
+    if not os.path.isdir(path) or os.path.islink(path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(path)
+        return
+    try:
+        shutil.rmtree(path)
+    except PermissionError:
+        os.chmod(path, 0o700)
+        for entry in os.scandir(path):
+            remove(entry.path)
+        os.rmdir(path)
+
+
+def _copy(source: BinaryIO, target: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while chunk := source.read(1 << 18):
+        digest.update(chunk)
+        target.write(chunk)
+    return digest.hexdigest()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.downloads = folder / "downloads"
+        self.linked: set[int] = set()  # The inodes that an output was a hard link to.
+        self._scratch = folder / "tmp" / os.urandom(8).hex()
+        self._serial = itertools.count()
+
+    def blob_path(self, sha256: str) -> Path:
+        return self.folder.joinpath("blobs", sha256[:2], sha256)
+
+    def record_path(self, key: str) -> Path:
+        return self.folder.joinpath("records", key[:2], f"{key}.json")
+
+    @contextlib.contextmanager
+    def in_use(self, on_wait: Callable[[], None], *, alone: bool = False) -> Iterator[None]:
+        """Surrounds all writing. Builds share the store; pruning wants it alone."""
+        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+        with lock_on(self.folder / "lock", on_wait, shared=not alone), self.claim(self._scratch.name, None):
+            self._sweep()
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    remove(self._scratch)
+
+    def _sweep(self) -> None:
+        """Remove the scratch folders of builds that were killed."""
+        for left in self._scratch.parent.glob("[0-9a-f]" * 16):
+            with contextlib.suppress(OSError), self.claim(left.name, None):
+                remove(left)
+
+    def claim(self, key: str, on_wait: Callable[[], None] | None) -> contextlib.AbstractContextManager[None]:
+        """Held while a key is looked up and built, so that no other build does the same work."""
+        return named_lock(self.folder / "locks" / key, on_wait)
+
+    def scratch(self) -> Path:
+        """A new path, on the store's own file system."""
+        os.makedirs(self._scratch, exist_ok=True)
+        return self._scratch / str(next(self._serial))
+
+    def read_record(self, key: str) -> Outputs | None:
+        return outputs_of(read_json(self.record_path(key)), key)
+
+    def write_record(self, key: str, outputs: Outputs, stage: str) -> None:
+        record = {"version": RECORD_VERSION, "key": key, "stage": stage, "outputs": outputs}
+        write_json(self.record_path(key), record)
+
+    def drop_record(self, key: str) -> None:
+        self.record_path(key).unlink(missing_ok=True)
+
+    def touch(self, key: str) -> None:
+        """Note that a record was of use: pruning takes the longest unused first."""
+        with contextlib.suppress(OSError):
+            os.utime(f"{self.folder}/records/{key[:2]}/{key}.json")  # A Path would cost more than the call.
+
+    def open_blob(self, sha256: str) -> BinaryIO:
+        """Every read of a blob comes through here. The reader checks the hash."""
+        try:
+            return open(self.blob_path(sha256), "rb", buffering=0)
+        except FileNotFoundError:
+            raise NotStoredError(sha256) from None
+
+    def _check(self, sha256: str, found: str) -> None:
+        if found != sha256:
+            self.blob_path(sha256).unlink(missing_ok=True)
+            raise NotStoredError(sha256)
+
+    def listing(self, ref: str) -> Listing:
+        if not ref.endswith("/"):
+            return {"": ref}
+        with self.open_blob(sha256_of(ref)) as blob:
+            data = blob.read()
+        self._check(sha256_of(ref), hashlib.sha256(data).hexdigest())
+        try:
+            return decode_listing(data)
+        except ValueError:
+            raise NotStoredError(sha256_of(ref)) from None
+
+    def blobs_of(self, ref: str) -> set[str]:
+        """The hashes of all blobs that make up a file or a folder."""
+        return {sha256_of(r) for r in (ref, *self.listing(ref).values()) if r != EMPTY_FOLDER}
+
+    def has(self, ref: str) -> bool:
+        try:
+            return all(self.blob_path(sha256).exists() for sha256 in self.blobs_of(ref))
+        except NotStoredError:
+            return False
+
+    def copy_out(self, ref: str, target: Path) -> Listing:
+        """Write a file or a folder at a new path. It shares nothing with the store, so it may be edited."""
+        listing = self.listing(ref)
+        (target.parent if "" in listing else target).mkdir(parents=True, exist_ok=True)
+        for name, inner in listing.items():
+            path = target / name
+            if inner == EMPTY_FOLDER or "/" in name:
+                (path if inner == EMPTY_FOLDER else path.parent).mkdir(parents=True, exist_ok=True)
+            if inner == EMPTY_FOLDER:
+                continue
+            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if inner.endswith("*") else 0o666
+            with self.open_blob(sha256_of(inner)) as blob, open(os.open(path, flags, mode), "wb") as file:
+                self._check(sha256_of(inner), _copy(blob, file))
+            # With its time a step back, even an edit within this clock tick changes the file's stamp.
+            written = os.stat(path)
+            os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns - 1))
+        return listing
+
+    def _adopt(self, file: str | Path, sha256: str) -> None:
+        """Make a blob of a file that nothing else holds."""
+        blob = self.blob_path(sha256)
+        if blob.exists() and hash_file(blob) == sha256:
+            os.unlink(file)
+            return
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        os.chmod(file, 0o444)
+        os.replace(file, blob)
+
+    def add_stream(self, source: BinaryIO) -> str:
+        """Store bytes, and give their sha256."""
+        partial = self.scratch()
+        try:
+            with open(partial, "wb") as file:
+                sha256 = _copy(source, file)
+            self._adopt(partial, sha256)
+        finally:
+            partial.unlink(missing_ok=True)
+        return sha256
+
+    def add_listing(self, listing: Listing) -> str:
+        if "" not in listing:
+            self.add_stream(io.BytesIO(encode_listing(listing)))
+        return ref_of(listing)
+
+    def add(self, path: Path, *, source: bool = False) -> str:
+        """Store a copy of a file or a folder, and give its ref."""
+        listing: Listing = {}
+        for name, status in scan(path, source=source).items():
+            if status is None:
+                listing[name] = EMPTY_FOLDER
+                continue
+            with open(path / name, "rb", buffering=0) as file:
+                listing[name] = file_ref(self.add_stream(file), status.st_mode)
+        return self.add_listing(listing)
+
+    def take(self, folder: Path, files: Mapping[str, str]) -> Outputs:
+        """Store the named files and folders of a scratch folder, moving them where that is safe."""
+        found = [os.lstat(f"{top}/{name}") for top, dirs, names in os.walk(folder) for name in dirs + names]
+        shared = {status.st_ino for status in found if stat.S_ISREG(status.st_mode) and status.st_nlink > 1}
+        self.linked |= shared
+        if shared or any(stat.S_ISLNK(status.st_mode) for status in found) or folder.is_symlink():
+            return {name: self.add(folder / file) for name, file in files.items()}
+        outputs = {}
+        for name, file in files.items():
+            listing: Listing = {}
+            for inner, status in scan(folder / file).items():
+                listing[inner] = EMPTY_FOLDER
+                if status is not None:
+                    listing[inner] = file_ref(hash_file(folder / file / inner), status.st_mode)
+                    self._adopt(folder / file / inner, sha256_of(listing[inner]))
+            outputs[name] = self.add_listing(listing)
+        return outputs

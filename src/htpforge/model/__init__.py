@@ -1,0 +1,1 @@
+"""What every step shares: ONNX files, the static model, encodings and facts about ops."""

@@ -1,0 +1,1 @@
+"""From QNN graphs to a context binary, its description and its wrapper."""

@@ -1,0 +1,125 @@
+"""Compile QNN graphs into an HTP context binary, with Qualcomm's own library."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from htpforge.errors import UserError
+from htpforge.qnn.checks import check_fits, check_graph, describe_node
+from htpforge.qnn.compile.isolate import find_culprit
+from htpforge.qnn.compile.narrow import with_narrow_factors
+from htpforge.qnn.graph import Graph, Scalar, Tensor
+from htpforge.qnn.sdk.process import CRASH, LibraryError, Worker
+from htpforge.qnn.socs import Target
+
+
+def compile_graphs(
+    graphs: Sequence[Graph],
+    *,
+    soc: str,
+    vtcm_mb: int | None = None,
+    optimization: int = 3,
+    share_weights: bool = False,
+    sdk: str | Path | None = None,
+) -> bytes:
+    """One binary with all the graphs. Each call uses a fresh process, as a second build in one differs."""
+    with Worker(sdk) as worker:
+        return compile_in(worker, graphs, Target.of(soc, vtcm_mb, optimization, share_weights))
+
+
+def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes:
+    """The same in a worker that has compiled nothing yet, for callers that go on to use it."""
+    names = [graph.name for graph in graphs]
+    if not names or len(set(names)) < len(names):
+        raise UserError(f"A binary needs one or more graphs with different names, not {names}.")
+    if not target.soc.wide_weights:
+        graphs = [with_narrow_factors(graph) for graph in graphs]
+    for graph in graphs:
+        check_graph(graph)
+        check_fits(graph, target.soc)
+    try:
+        return _compile(worker, graphs, target)
+    except LibraryError as error:
+        failed = next((graph for graph in graphs if graph.name == error.subject.get("graph")), None)
+        if failed is None and error.function != CRASH:
+            raise UserError(
+                f"QNN {worker.release()} cannot compile for {target.soc.name}: {error.reasons}",
+                "A chip needs libraries that are newer than it is: upgrade onnxruntime-qnn, or `sdk`.",
+            ) from None
+        if failed is None and len(graphs) > 1:
+            raise
+        raise _explained(error, failed or graphs[0], target, worker.folder) from None
+
+
+def _compile(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes:
+    settings = target.soc.id, target.vtcm_mb, target.optimization, target.share_weights
+    return worker.call("compile", [_plain_graph(graph) for graph in graphs], *settings)
+
+
+def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Path) -> UserError:
+    failures = [error]  # The last one is that of the smallest part.
+
+    def fails_alike(part: Graph) -> bool:
+        try:
+            with Worker(libraries) as worker:
+                _compile(worker, [part], target)
+        except LibraryError as again:
+            if again.function == error.function:
+                failures.append(again)
+                return True
+        return False
+
+    def types(names: list[str]) -> str:
+        tensors = [graph.tensors[name] for name in names]
+        return ", ".join(f"{tensor.dtype.name.lower()}{list(tensor.shape)}" for tensor in tensors)
+
+    node = next((node for node in graph.nodes if node.name == error.subject.get("node")), None)
+    if error.function in ("graphFinalize", CRASH):
+        node = find_culprit(graph, fails_alike)
+    what = f"graph {graph.name!r} for {target.soc.name}"
+    fix = "Try another precision or optimization level, or backend: ort."
+    if node:
+        what = f"{describe_node(node)} for {target.soc.name}, with inputs {types(node.inputs)} and outputs "
+        what += types(node.outputs)
+        fix = "Try another precision for that node or backend: ort, or cut the model there with `outputs`."
+    reasons = failures[-1].reasons
+    if "fit in TCM" in reasons:
+        fix = f"It does not fit in {target.vtcm_mb} MB of VTCM. Use smaller shapes, w8a8, or more VTCM."
+    return UserError(f"HTP refuses {what}: {reasons}", fix)
+
+
+def _plain_graph(graph: Graph) -> dict[str, Any]:
+    return {
+        "name": graph.name,
+        "inputs": [tensor.name for tensor in graph.inputs],
+        "tensors": {name: _plain(tensor) for name, tensor in graph.tensors.items()},
+        "nodes": [
+            {
+                "name": node.name,
+                "type": node.type,
+                "inputs": node.inputs,
+                "outputs": node.outputs,
+                "params": {name: _plain(value) for name, value in sorted(node.params.items())},
+            }
+            for node in graph.nodes
+        ],
+    }
+
+
+def _plain(value: Tensor | Scalar) -> dict[str, Any]:
+    """Built-in types only: the worker has no numpy."""
+    if isinstance(value, Scalar):
+        return {"dtype": int(value.dtype), "data": np.array(value.value, value.dtype.numpy).tobytes()}
+    encoding = value.encoding
+    pairs = zip(encoding.scales, encoding.offsets, strict=True) if encoding else ()
+    return {
+        "name": value.name,
+        "role": int(value.role),
+        "dtype": int(value.dtype),
+        "shape": [int(extent) for extent in value.shape],
+        "encoding": [(float(scale), int(offset)) for scale, offset in pairs],
+        "axis": None if encoding is None or encoding.axis is None else int(encoding.axis),
+        "data": None if value.data is None else np.asarray(value.data, value.dtype.numpy).tobytes(),
+    }

@@ -1,0 +1,108 @@
+"""`backend: ort`: let ONNX Runtime's QNN provider lower and compile QDQ models, in a fresh process."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from htpforge.errors import UserError
+from htpforge.qnn.compile import ort_compile
+from htpforge.qnn.graph import Source
+from htpforge.qnn.sdk.process import describe_exit, library_environment, reasons_in
+from htpforge.qnn.socs import Soc, Target
+
+_BOUNDARY_OPS = ("QuantizeLinear", "DequantizeLinear")
+_LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[\w:onnxruntime[^]]*\]")
+_MISMATCH = re.compile(r"ort_version_supported|Unable to find a valid interface")
+_NOISE = re.compile(r"File mapped weights|EPContext encryption|Some nodes were not|Rerunning with verbose")
+
+
+def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[bytes, str, dict[str, Source]]:
+    """The binary, its graph's name, and what each of its inputs and outputs stands for."""
+    soc = target.soc
+    arguments = [str(value) for value in (libraries, soc.id, target.vtcm_mb, target.optimization)]
+    search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "model.onnx").write_bytes(_load(model).SerializeToString())
+        done = subprocess.run(
+            [sys.executable, "-P", ort_compile.__file__, *arguments],
+            cwd=folder,
+            env={**library_environment(libraries), "PYTHONPATH": search},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            check=False,
+        )
+        lines = _LOG_PREFIX.sub("", done.stderr.decode(errors="replace")).splitlines()
+        reasons = reasons_in([line for line in lines if not _NOISE.search(line)])
+        if _MISMATCH.search(reasons):
+            raise UserError(
+                f"ONNX Runtime, its QNN provider and the libraries in {libraries} do not suit each other:\n"
+                f"{reasons}",
+                "Use onnxruntime-qnn 2.5.0 or later, with no SDK older than it; or use backend: native.",
+            )
+        if done.returncode:
+            raise UserError(
+                f"ONNX Runtime could not compile the model for {soc.name} "
+                f"({describe_exit(done.returncode)}):\n{reasons}",
+                "Try backend: native, or another precision.",
+            )
+        result = folder / "model_ctx.onnx"
+        name, sources = _read_result(onnx.load(result if result.exists() else model), soc, reasons)
+        [binary] = folder.glob("*.bin")
+        return binary.read_bytes(), name, sources
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, format="protobuf")
+    except DecodeError:
+        raise UserError(f"{path} is not a whole ONNX model.", "Give the model.onnx of calibrate.") from None
+
+
+def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, dict[str, Source]]:
+    """All that may stay outside the one EPContext node is quantizing inputs and dequantizing outputs."""
+    graph = model.graph
+    sources = {value.name: _source(value) for value in [*graph.input, *graph.output]}
+    contexts = [node for node in graph.node if node.op_type == "EPContext"]
+    left = [
+        node
+        for node in graph.node
+        if node.op_type != "EPContext"
+        and not (node.op_type in _BOUNDARY_OPS and (node.input[0] in sources or node.output[0] in sources))
+    ]
+    if left or len(contexts) != 1:
+        culprits = [node for node in left if node.op_type not in _BOUNDARY_OPS] or left
+        listed = ", ".join(f"{node.op_type} {node.name or node.output[0]!r}" for node in culprits[:8])
+        more = f" and {len(culprits) - 8} more" if len(culprits) > 8 else ""
+        raise UserError(
+            f"ONNX Runtime's QNN provider cannot put the whole model on the HTP of {soc.name}. It leaves "
+            f"{listed or 'part of it'}{more} on the CPU.\n{reasons}".strip(),
+            "Try backend: native or another precision, or cut the model before those nodes with `outputs`.",
+        )
+    return contexts[0].name, {
+        name: source for outer, source in sources.items() for name in [outer, *_inner_names(graph, outer)]
+    }
+
+
+def _inner_names(graph: onnx.GraphProto, outer: str) -> Iterator[str]:
+    """The binary calls a tensor by the model's name for it, or at times by the name beyond its Q or DQ."""
+    for node in graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[0] == outer:
+            yield node.output[0]
+        elif node.op_type == "DequantizeLinear" and node.output[0] == outer:
+            yield node.input[0]
+
+
+def _source(value: onnx.ValueInfoProto) -> Source:
+    tensor = value.type.tensor_type
+    shape = tuple(dim.dim_value for dim in tensor.shape.dim)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    return Source(value.name, dtype, shape, tuple(range(len(shape))))

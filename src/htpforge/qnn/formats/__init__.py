@@ -1,0 +1,1 @@
+"""The files of Qualcomm's converter."""

@@ -1,0 +1,1 @@
+"""Qualcomm's libraries: finding them, and calling them in a child process."""

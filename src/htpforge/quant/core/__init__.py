@@ -1,0 +1,1 @@
+"""From a model and its ranges to an encoding for each tensor."""

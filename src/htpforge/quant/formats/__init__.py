@@ -1,0 +1,1 @@
+"""Encodings in QDQ models and in AIMET's files."""

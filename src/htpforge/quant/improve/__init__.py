@@ -1,0 +1,1 @@
+"""Changes to weights and ranges that lower the error."""

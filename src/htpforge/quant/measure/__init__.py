@@ -1,0 +1,1 @@
+"""Simulating a quantized model, and measuring its error."""

@@ -1,0 +1,58 @@
+"""A steady measure of error, for choosing between candidates on few samples.
+
+The error of a probability is nearly nothing on most samples and huge on a close call, so which candidate wins
+on it is mostly luck. Where a model ends in a Softmax or a Sigmoid, the logits are compared instead.
+"""
+
+import numpy as np
+from onnx import NodeProto
+
+from htpforge.quant.core.net import Net, attribute
+from htpforge.quant.core.run import Tensors, energy
+
+RIVALS = 3  # the leading classes of a Softmax, whose logits count
+SURE = 6.0  # a Sigmoid's logit beyond which nothing changes
+
+
+class Judge:
+    def __init__(self, net: Net) -> None:
+        self._ends: dict[str, NodeProto | None] = {}
+        floats = [name for name in net.outputs if net.is_activation(name)]
+        for name in floats or [name for name in net.outputs if name in net.types]:
+            last = net.writer.get(name)
+            if last and last.op_type in ("Softmax", "Sigmoid") and last.input[0] in net.writer:
+                self._ends[last.input[0]] = last
+            else:
+                self._ends[name] = None
+
+    def view(self, net: Net) -> Net:
+        """The net, with the tensors that are compared as its outputs."""
+        return net.part(net.nodes, self._ends)
+
+    def energies(self, expected: Tensors, actual: Tensors) -> np.ndarray:
+        """The signal and the noise of each output, as [2, outputs]."""
+        pairs = (telling(last, expected[name], actual[name]) for name, last in self._ends.items())
+        return np.array([(energy(wanted), energy(wanted - got)) for wanted, got in pairs]).T
+
+
+def telling(reader: NodeProto | None, expected: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+    """What matters of some versions of a tensor, given the node that reads it."""
+    arrays = [values.astype(np.float32, copy=False) for values in (expected, *others)]
+    if reader and reader.op_type == "Sigmoid":
+        return [np.clip(values, -SURE, SURE) for values in arrays]
+    if reader and reader.op_type == "Softmax":
+        arrays = [np.moveaxis(values, attribute(reader, "axis", -1), -1) for values in arrays]
+        count = min(RIVALS, arrays[0].shape[-1])
+        leaders = np.argpartition(arrays[0], -count)[..., -count:]
+        arrays = [np.take_along_axis(values, leaders, -1) for values in arrays]
+        return [np.maximum(values - values.max(-1, keepdims=True), -2 * SURE) for values in arrays]
+    return arrays
+
+
+def typical_share(energies: np.ndarray) -> float:
+    """The noise as a share of the signal, for the output where that is greatest, from [sample, 2, output].
+
+    The samples' errors are averaged as amplitudes. As energies, one touchy sample would outweigh the rest.
+    """
+    signal, noise = energies[:, 0].mean(0), np.square(np.sqrt(energies[:, 1]).mean(0))
+    return float(np.nan_to_num(noise / (signal + 1e-30), nan=1e30, posinf=1e30).max(initial=1e-30))

@@ -1,0 +1,1 @@
+"""Choosing between candidates: the recipes, and `precision: auto`."""

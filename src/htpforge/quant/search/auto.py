@@ -1,0 +1,183 @@
+"""`precision: auto`: the narrowest mix of precisions that reaches a target on the emulator."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+
+from htpforge.api import OptionError
+from htpforge.quant.core import ops
+from htpforge.quant.core.grid import Grid
+from htpforge.quant.core.net import Net, attribute
+from htpforge.quant.core.run import Runner, Tensors
+from htpforge.quant.core.scheme import PRECISIONS, Scheme
+from htpforge.quant.measure.sensitivity import Probe, noise_of
+from htpforge.quant.search.recipes import Calibrator, Quantized
+from htpforge.quant.search.validation import Exam, Score
+
+PROBED_SAMPLES = 8
+TRIES = 6
+CHANNEL_BLOCK = 32
+
+
+def widen_to_target(
+    calibrator: Calibrator, scheme: Scheme, target_db: float, max_weight_bits: int
+) -> Quantized:
+    """`scheme` is w8a8, but for the layers that the user has set. Those stay as they are."""
+    search = _Search(calibrator, scheme, target_db)
+    emulated: dict[int, float] = {}
+
+    def confirm(candidate: Quantized) -> float:
+        if id(candidate) not in emulated:
+            emulated[id(candidate)] = search.exam.emulate(candidate, search.scores[id(candidate)])
+        return emulated[id(candidate)]
+
+    for candidate, noise in search.candidates(max_weight_bits):
+        if noise <= search.goal and confirm(candidate) >= target_db:
+            return candidate
+    # No mix has the margin. Widening that gained little in simulation is not worth its bytes.
+    tried = list(search.built.values())
+    least = min(noise for _, noise in tried)
+    for other, noise in sorted(tried, key=lambda pair: _width(pair[0])):
+        if (noise <= 2 * least or other is candidate) and confirm(other) >= target_db:
+            print("No mix has a margin to spare. This one meets the target.")
+            return other
+    widest_db = confirm(candidate)
+    fixes = ["lower `target_sqnr_db`"]
+    fixes += ["set `max_weight_bits: 16`"] if max_weight_bits == 8 else ["try `precision: fp16`"]
+    fixes += ["use `recipe: accurate`"] if calibrator.recipe == "fast" else []
+    raise OptionError(
+        "target_sqnr_db",
+        f"{target_db:g} dB is out of reach: with every layer at w{max_weight_bits}a16, the emulator gives "
+        f"{widest_db:.1f} dB on the calibration samples.",
+        f"You can {', or '.join(fixes)}.",
+    )
+
+
+def _width(candidate: Quantized) -> int:
+    return sum(map(sum, candidate.prepared.scheme.layers.values()))
+
+
+def _share(sqnr_db: float) -> float:
+    return 10 ** (-min(max(sqnr_db, -100), 300) / 10)
+
+
+class _Search:
+    """Noise is a share of the signal's energy. That of separate roundings roughly adds up."""
+
+    def __init__(self, calibrator: Calibrator, scheme: Scheme, target_db: float) -> None:
+        self.calibrator, self.net, self.scheme, self.exam = (
+            calibrator,
+            calibrator.net,
+            scheme,
+            Exam(calibrator),
+        )
+        self.goal = _share(target_db)
+        self.scores: dict[int, Score] = {}
+        self.built: dict[frozenset[object], tuple[Quantized, float]] = {}
+
+    def candidates(self, max_weight_bits: int) -> Iterator[tuple[Quantized, float]]:
+        """Ever wider candidates with their simulated noise. The last is the widest that is allowed."""
+        everything = self.net.activations
+        narrow, narrow_noise = self.build((), ())
+        yield narrow, narrow_noise
+        wide, floor = self.build(everything, ())
+        if floor < self.goal:
+            of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
+            yield from self.tries(of_tensors, None, floor, lambda tensors: self.build(tensors, ()))
+        yield wide, floor
+        if max_weight_bits == 16:
+            of_weights = self.estimate(wide, self.weight_probes(wide), floor)
+            sizes = {name: _added_bytes(self.net, name) for name in of_weights}
+            yield from self.tries(of_weights, sizes, 0, lambda weights: self.build(everything, weights))
+            yield self.build(everything, self.net.constants)
+
+    def tries(
+        self,
+        estimates: Mapping[str, float],
+        sizes: Mapping[str, int] | None,
+        floor: float,
+        build: Callable[[Collection[str]], tuple[Quantized, float]],
+    ) -> Iterator[tuple[Quantized, float]]:
+        """Allow what stays narrow less and less noise, the faster the further the last try missed.
+
+        The first try allows too much, since a try costs little beside the bytes that it may save. But each
+        is a real step, or one that is no better would pass by luck.
+        """
+        room = self.goal - floor
+        allowance = min(2 * room, sum(estimates.values()) / 2)
+        for _ in range(TRIES):
+            candidate, noise = build(_beyond(estimates, allowance, sizes))
+            yield candidate, noise
+            allowance *= min(max(math.sqrt(room / max(noise - floor, room)), 1 / 3), 0.6)
+
+    def build(self, tensors: Collection[str], weights: Collection[str]) -> tuple[Quantized, float]:
+        net = self.net
+        heavy = {node.name for node in net.nodes if any(name in weights for name in node.input)}
+        wide = heavy | {node.name for node in net.nodes if set(tensors) & {*node.input, *node.output}}
+        for node in net.nodes:  # a lone narrow layer would only add conversions
+            neighbours = [net.writer[name] for name in node.input if name in net.writer]
+            neighbours += [reader for name in node.output if name for reader in net.readers[name]]
+            if neighbours and all(neighbour.name in wide for neighbour in neighbours):
+                wide.add(node.name)
+        layers = {name: PRECISIONS["w16a16" if name in heavy else "w8a16"] for name in wide}
+        key = frozenset(layers.items())
+        if key not in self.built:
+            scheme = replace(self.scheme, layers={**layers, **self.scheme.layers})
+            candidate = self.calibrator.quantize(scheme, may_open=False)
+            print(
+                f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
+                "16-bit weights."
+            )
+            score = self.scores[id(candidate)] = self.exam.simulate(candidate)
+            self.built[key] = candidate, _share(score.assured_db)
+        return self.built[key]
+
+    def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:
+        """Each probe's noise, scaled so that together they explain the noise that was really seen."""
+        samples = self.exam.telling(self.scores[id(candidate)], PROBED_SAMPLES)
+        noise = noise_of(candidate.prepared.net, probes, samples, self.calibrator.progress)
+        scale = max(total, 0) / (sum(noise.values()) or math.inf)
+        return {name: value * scale for name, value in noise.items()}
+
+    def activation_probes(self, narrow: Quantized) -> dict[str, Probe]:
+        def rounding(
+            name: str, grid: Grid, run: Callable[[Tensors], Tensors]
+        ) -> Callable[[Tensors], Tensors]:
+            return lambda live: (made := run(live)) | {name: grid.round(made[name])}
+
+        net, grids = narrow.prepared.net, narrow.grids.tensors
+        probes = {name: (-1, rounding(name, grids[name], dict)) for name in net.inputs if name in grids}
+        for index, node in enumerate(net.nodes):
+            for name in filter(grids.__contains__, node.output):
+                run = Runner(net.part([node], filter(None, node.output)))
+                probes[name] = index, rounding(name, grids[name], run)
+        return probes
+
+    def weight_probes(self, wide: Quantized) -> dict[str, Probe]:
+        net = wide.net.copy()
+        net.constants |= {name: net.constants[name] - part for name, part in wide.inherited.items()}
+        probes: dict[str, Probe] = {}
+        for index, node in enumerate(net.nodes):
+            if ops.has_weights(net, node) and (grid := wide.grids.tensors.get(name := node.input[1])):
+                if name not in wide.inherited:  # the fitted ones are rounded already
+                    net.constants[name] = grid.round(net.constants[name])
+                probes[name] = index, Runner(net.part([node], node.output))
+        return probes
+
+
+def _added_bytes(net: Net, weights: str) -> int:
+    """What 16 bits add to the binary. A grouped convolution's are stored with zeros for a whole block."""
+    values, node = net.constants[weights], net.readers[weights][0]
+    inputs = values.shape[1] if node.op_type == "Conv" and attribute(node, "group", 1) > 1 else CHANNEL_BLOCK
+    return values.size * (2 * max(CHANNEL_BLOCK // inputs, 1) - 1)
+
+
+def _beyond(noise: Mapping[str, float], allowance: float, sizes: Mapping[str, int] | None) -> set[str]:
+    """What has to be widened, if the least harmful (for its size) stays narrow within the allowance."""
+    widened = set()
+    for name in sorted(noise, key=lambda name: noise[name] / (sizes[name] if sizes else 1)):
+        if noise[name] <= allowance:
+            allowance -= noise[name]
+        else:
+            widened.add(name)
+    return widened

@@ -1,0 +1,156 @@
+"""The recipes: from a float net and a scheme to the constants and grids of a quantized one."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from htpforge.quant.core.assign import Grids, assign
+from htpforge.quant.core.net import Net
+from htpforge.quant.core.ranges import measure
+from htpforge.quant.core.run import Progress, Runner, decibels
+from htpforge.quant.core.scheme import Scheme
+from htpforge.quant.improve.biases import with_biases, with_biases_of_htp, with_means_kept
+from htpforge.quant.improve.channels import find_strands
+from htpforge.quant.improve.clipping import aligned, clipped, histograms, with_headroom
+from htpforge.quant.improve.correct import correct
+from htpforge.quant.improve.equalize import Prepared, equalize
+from htpforge.quant.improve.smoothing import dense_layers, smoothed
+from htpforge.quant.measure.output_error import Judge, typical_share
+from htpforge.quant.measure.sensitivity import noise_of
+from htpforge.quant.measure.simulate import simulated
+from htpforge.samples.store import Split, evenly_spaced
+
+FITTING_SAMPLES = 40, 128  # the upper limit falls from the second to the first as tensors grow
+FITTING_ELEMENTS = 2**26  # of the largest tensor, in all those samples: they wait on disk
+COUNTED_SAMPLES = 40
+CHECKING_SAMPLES = 16
+LUCK_DB = 4  # how far apart two equal candidates score on one sample
+OPENED_SHARE = 0.06  # of the model's ops: how many HardSwish may become two
+
+
+@dataclass(frozen=True)
+class Quantized:
+    prepared: Prepared  # the float net that it stands for
+    net: Net
+    grids: Grids
+    inherited: Mapping[str, np.ndarray] = field(default_factory=dict)  # see `correct`
+
+    @classmethod
+    def plain(cls, prepared: Prepared) -> "Quantized":
+        return cls(prepared, prepared.net, assign(prepared.net, prepared.scheme, prepared.measured))
+
+    @classmethod
+    def fast(cls, prepared: Prepared) -> "Quantized":
+        plain = cls.plain(prepared)
+        return replace(
+            plain, net=with_means_kept(plain.net, prepared.scheme, plain.grids, prepared.measured.means)
+        )
+
+    def activations_only(self) -> "Quantized":
+        tensors = {name: grid for name, grid in self.grids.tensors.items() if name not in self.net.constants}
+        return replace(self, grids=replace(self.grids, tensors=tensors))
+
+
+class Calibrator:
+    """Measures a net once, and then quantizes it under any number of schemes.
+
+    Weights are fitted on some of the calibration samples, and candidates are compared on others.
+    """
+
+    def __init__(self, net: Net, scheme: Scheme, samples: Split, recipe: str, progress: Progress) -> None:
+        self.net, self.samples, self.recipe, self.progress = net, samples, recipe, progress
+        largest = max(math.prod(net.shape(name)) for name in net.types)
+        self.fitting, self.spare = _divide(
+            samples, int(np.clip(FITTING_ELEMENTS // largest, *FITTING_SAMPLES))
+        )
+        axes: dict[str, int] = {}
+        self._strands: Collection[str] = ()
+        if recipe == "accurate":
+            strands = self._strands = find_strands(net, scheme, [node.name for node in net.nodes])
+            axes = {layer.node.input[0]: layer.channel_axis for layer in dense_layers(net)}
+            axes |= {name: channels.axis for name, channels in strands.items()}
+        self.measured = measure(net, samples, axes, progress)
+
+    def quantize(self, scheme: Scheme, *, may_open: bool = True) -> Quantized:
+        plain = Prepared(self.net, scheme, self.measured)
+        if self.recipe == "fast":
+            return Quantized.fast(plain)
+        is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
+        prepared = replace(plain, net=with_biases(self.net))
+        prepared = (
+            self._for_8_bits(prepared, may_open)
+            if is_narrow
+            else with_headroom(smoothed(equalize(prepared), self.measured))
+        )
+        prepared = aligned(prepared)
+        start = Quantized.plain(prepared)
+        fitted = correct(start.net, prepared.scheme, start.grids, self.fitting, self.progress)
+        # Min-max gets the headroom and the biases of HTP too: the simulation would show only what they cost.
+        simple = Quantized.fast(with_headroom(plain))
+        simple = replace(simple, net=with_biases_of_htp(simple.net, scheme, simple.grids))
+        candidates = {"min-max": simple, "fitted": Quantized(prepared, *fitted)}
+        return self._best(candidates, self.spare.spread(CHECKING_SAMPLES))
+
+    def _for_8_bits(self, plain: Prepared, may_open: bool) -> Prepared:
+        """Equalise the channels and fit the ranges, as far as that helps."""
+        samples = self.samples.spread(min(CHECKING_SAMPLES, max(len(self.samples) // 2, 4)))
+        opened = self._worth_opening(plain) if may_open else ()
+        equalized = smoothed(equalize(plain, opened), self.measured)
+        counted = histograms(
+            equalized, Quantized.plain(equalized).grids, self.samples.spread(COUNTED_SAMPLES)
+        )
+        choices = {
+            "min-max ranges": plain,
+            "equalised": equalized,
+            "equalised, least-squares ranges": clipped(equalized, counted),
+        }
+        candidates = {
+            name: Quantized.plain(with_headroom(choice)).activations_only()
+            for name, choice in choices.items()
+        }
+        return self._best(candidates, samples).prepared
+
+    def _worth_opening(self, plain: Prepared) -> list[str]:
+        """The few 8-bit HardSwish nodes that cause most of the error of them all."""
+        net, grids = plain.net, Quantized.plain(plain).grids
+        probes = {
+            node.name: (index, Runner(simulated(net.part([node], node.output), grids)))
+            for index, node in enumerate(net.nodes)
+            if node.op_type == "HardSwish"
+            and plain.scheme.of(node).activations == 8
+            and node.output[0] in self._strands
+        }
+        if not probes:
+            return []
+        noise = noise_of(net, probes, self.fitting.spread(min(4, len(self.fitting) // 6 + 1)), self.progress)
+        ranked = sorted(noise, key=lambda name: -noise[name])[: math.ceil(OPENED_SHARE * len(net.nodes))]
+        return [name for name in ranked if noise[name] > 1e-3 * sum(noise.values())]
+
+    def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:
+        """The last candidate is the best as a rule, so another has to beat it by more than luck would."""
+        judge = Judge(self.net)
+        exact = Runner(judge.view(self.net))
+        runs = [Runner(simulated(judge.view(each.net), each.grids)) for each in candidates.values()]
+        energies = []
+        for number, feed in enumerate(samples, 1):
+            expected = exact(feed)
+            energies.append([judge.energies(expected, run(feed)) for run in runs])
+            self.progress("comparing candidates", number, len(samples))
+        by_candidate = zip(candidates, np.swapaxes(energies, 0, 1), strict=True)
+        scores = {name: decibels(1, typical_share(each)) for name, each in by_candidate}
+        usual, lead = list(scores)[-1], LUCK_DB / math.sqrt(len(samples))
+        best = max(scores, key=lambda name: scores[name] + lead * (name == usual))
+        listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
+        print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")
+        return candidates[best]
+
+
+def _divide(samples: Split, limit: int) -> tuple[Split, Split]:
+    """The samples to fit weights on, and the rest. A handful are too few to divide, and serve as both."""
+    if len(samples) < 5:
+        return samples, samples
+    count = max(len(samples) // 5, len(samples) - limit)
+    spare = {len(samples) - 1 - index for index in evenly_spaced(len(samples), count)}
+    return samples.pick(sorted(set(range(len(samples))) - spare)), samples.pick(sorted(spare))

@@ -1,0 +1,112 @@
+"""What `precision: auto` takes a candidate's SQNR to be, from calibration samples alone.
+
+One close call can cost a probability 10 dB, so a few samples say little. The figure therefore rests on many,
+those that the weights were fitted on included. The others, and the emulator, check that it does not flatter.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from htpforge.qnn.lowering import lower
+from htpforge.quant.core.run import Runner, Tensors, decibels, energy
+from htpforge.quant.formats.export import to_qdq
+from htpforge.quant.measure.simulate import simulated
+from htpforge.quant.search.recipes import Calibrator, Quantized
+from htpforge.runners.emulator import emulate
+from htpforge.samples.store import Split, evenly_spaced
+
+SIMULATED_SAMPLES = 128
+CHECKED_SAMPLES = 6, 16  # the least, for which fitted ones fill in, and the most
+MARGIN_DB = 3  # other samples will score a little differently
+MARGIN_SAMPLES = 24  # with more, that least margin falls as their square root
+
+
+@dataclass(frozen=True)
+class Score:
+    """`energies` has the signal and the noise of each output, as [sample, 2, output]."""
+
+    energies: np.ndarray
+    checked: list[int]
+
+    @property
+    def overall_db(self) -> float:
+        return _worst_db(self.energies)
+
+    @property
+    def checked_db(self) -> float:
+        return _worst_db(self.energies[self.checked])
+
+    @property
+    def assured_db(self) -> float:
+        """What new samples should reach. The margin is two standard errors of the noise, if that is more."""
+        count, signal, noise = len(self.energies), self.energies[:, 0], self.energies[:, 1]
+        least = 10 ** (MARGIN_DB * min(math.sqrt(MARGIN_SAMPLES / count), 1) / 10)
+        bound = np.maximum(least * noise.mean(0), noise.mean(0) + 2 * noise.std(0) / math.sqrt(count))
+        return min(*map(decibels, signal.mean(0), bound), self.checked_db)
+
+
+class Exam:
+    def __init__(self, calibrator: Calibrator) -> None:
+        self._calibrator, self._exact = calibrator, Runner(calibrator.net)
+        self._samples = calibrator.samples.spread(SIMULATED_SAMPLES)
+        spare = set(calibrator.spare.files)
+        unseen = [index for index, file in enumerate(self._samples.files) if file in spare]
+        fitted = [index for index, file in enumerate(self._samples.files) if file not in spare]
+        least, most = CHECKED_SAMPLES
+        self._checked = [unseen[i] for i in evenly_spaced(len(unseen), most)]
+        self._checked += [fitted[i] for i in evenly_spaced(len(fitted), max(least - len(unseen), 0))]
+
+    def simulate(self, candidate: Quantized) -> Score:
+        run = Runner(simulated(candidate.net, candidate.grids))
+        energies = self._energies(self._samples, map(run, self._samples), "simulating")
+        checked = list(self._checked)
+        if len(self._samples) > 2 * len(checked):  # Among so few, the worst would weigh too much.
+            checked.remove(max(checked, key=_harm(energies).__getitem__))
+        score = Score(energies, checked)
+        print(
+            f"In simulation, {len(energies)} calibration samples give {score.overall_db:.1f} dB, and the "
+            f"{len(checked)} for the check {score.checked_db:.1f} dB. "
+            f"With a margin, that is {score.assured_db:.1f} dB."
+        )
+        return score
+
+    def emulate(self, candidate: Quantized, score: Score) -> float:
+        """The emulator's figure, or the overall one less the emulator's usual loss if that is lower."""
+        feeds = self._samples.pick(score.checked)
+        self._calibrator.progress("confirming on the emulator", 0, len(feeds))
+        graph = lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
+        results = emulate(graph, feeds, soc=candidate.prepared.scheme.soc.name)
+        energies = self._energies(feeds, results, "confirming on the emulator")
+        losses = np.median((energies[:, 1] + 1e-30) / (score.energies[score.checked, 1] + 1e-30), axis=0)
+        overall_db = _worst_db(score.energies * np.stack([np.ones_like(losses), losses]))
+        emulated_db = _worst_db(energies)
+        print(f"On the emulator they give {emulated_db:.1f} dB, which suggests {overall_db:.1f} dB for all.")
+        return min(emulated_db, overall_db)
+
+    def telling(self, score: Score, count: int) -> Split:
+        """Samples to find sensitive layers on: half of them the worst, which make most of the error."""
+        ranked = np.argsort(-_harm(score.energies), kind="stable").tolist()
+        worst, rest = ranked[: count // 2], ranked[count // 2 :]
+        return self._samples.pick(worst + [rest[i] for i in evenly_spaced(len(rest), count - len(worst))])
+
+    def _energies(self, feeds: Split, results: Iterable[Tensors], label: str) -> np.ndarray:
+        rows = []
+        for feed, actual in zip(feeds, results, strict=True):
+            expected = self._exact(feed)
+            names = [name for name, value in expected.items() if value.dtype.kind == "f"] or list(expected)
+            wanted = {name: expected[name].astype(np.float64) for name in names}
+            rows.append([(energy(value), energy(value - actual[name])) for name, value in wanted.items()])
+            self._calibrator.progress(label, len(rows), len(feeds))
+        return np.swapaxes(rows, 1, 2)
+
+
+def _harm(energies: np.ndarray) -> np.ndarray:
+    """Each sample's noise as a share of the mean signal, in the output where that is greatest."""
+    return (energies[:, 1] / (energies[:, 0].mean(0) + 1e-30)).max(1)
+
+
+def _worst_db(energies: np.ndarray) -> float:
+    return min(decibels(signal, noise) for signal, noise in energies.sum(0).T)

@@ -1,0 +1,175 @@
+"""Turns a task into a parcel: a job that a worker with no checkout can run, and the files that it takes."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+from htpforge.engine.execute.job import Job, make_job
+from htpforge.engine.keys.task_key import Recipe, Recipes
+from htpforge.engine.store.content import ABSENT, EMPTY_FOLDER, Snapshot, encode_listing, sha256_of
+from htpforge.engine.store.store import Store
+from htpforge.pipeline.model import option_at, with_option
+from htpforge.pipeline.stage_types import split_file
+from htpforge.team.toolchain import Toolchain, this_host
+
+_OUTSIDE = ".outside"  # On a worker, holds the files from outside the repo, under their absolute paths.
+_LARGEST_LIST = 1 << 24
+
+
+class Parcel(TypedDict):
+    job: Job
+    files: dict[str, str]  # Path from the worker's root -> ref. `job["staged"]` comes on top.
+    toolchain: Toolchain
+
+
+class Packed(NamedTuple):
+    parcel: Parcel
+    snapshots: list[Snapshot]  # Those of its files that are not in the store.
+    bound: str  # Why no worker can run it, or "".
+
+    def source_blobs(self, store: Store) -> dict[str, Path]:
+        """A file on this machine for each blob of the snapshots."""
+        found = {}
+        for snapshot in self.snapshots:
+            for name, ref in snapshot.listing.items():
+                if ref != EMPTY_FOLDER:
+                    found[sha256_of(ref)] = Path(snapshot.path, name)
+            if snapshot.ref.endswith("/"):
+                sha256 = store.add_stream(io.BytesIO(encode_listing(snapshot.listing)))
+                found[sha256] = store.blob_path(sha256)
+        return found
+
+
+class _Packer:
+    def __init__(self, recipe: Recipe, recipes: Recipes) -> None:
+        self.recipe = recipe
+        self.task = recipe.task
+        self.plan = recipes.plan
+        self.sources = recipes.sources
+        self.workspace = recipes.sources.workspace
+        self.toolchain = this_host(self.plan)
+        self.sent: dict[str, Snapshot] = {}
+        self.seen: set[str] = set()  # The paths in `recipe.read` that are accounted for.
+
+    def _moved(self, path: str) -> str:
+        """Where a path of this machine is on the worker."""
+        path = self.workspace.shown(os.path.normpath(self.workspace.root / os.path.expanduser(path)))
+        return _OUTSIDE + path if os.path.isabs(path) else path
+
+    def _send(self, snapshot: Snapshot) -> None:
+        self.seen.add(snapshot.path)
+        if snapshot.ref != ABSENT:
+            self.sent[self._moved(snapshot.path)] = snapshot
+
+    def _is_inside(self, path: str) -> bool:
+        return not self._moved(path).startswith(f"{_OUTSIDE}/")
+
+    def _code(self) -> None:
+        """The user's own files travel. What is installed must be installed there too."""
+        for name in self.task.code:
+            files = self.plan.code[name]["files"]
+            movable = files and not name.startswith("script ") and split_file(name)
+            home = os.path.dirname(next(iter(files.values()))) if movable else None
+            for label, path in files.items():
+                snapshot = self.sources.snapshot(path)
+                beside = home and not self._is_inside(home) and Path(path).is_relative_to(home)
+                if label.startswith("./") or (beside and not label.startswith("htpforge/")):
+                    self._send(snapshot)
+                else:
+                    self.seen.add(snapshot.path)
+                    self.toolchain["code"][label] = [path, sha256_of(snapshot.ref)]
+
+    def _programs(self) -> set[str]:
+        """Those that the repo holds travel. Gives the labels that all have among the recipe's tools."""
+        labels = set()
+        search = self.recipe.env.get("PATH")
+        for name in [*self.task.programs, *self.task.tools]:
+            labels.add(os.path.basename(name) if os.path.isabs(name) else name)
+            found = self.sources.program(name, search)
+            beside = found is None and name in self.task.tools
+            found = self.sources.program(f"./{name}", search) if beside else found
+            if found is None:
+                if "/" not in name:
+                    self.toolchain["programs"][name] = ABSENT
+            elif found.path in self.recipe.read:
+                self.seen.add(found.path)
+                if (beside or "/" in name) and not os.path.isabs(name) and self._is_inside(found.path):
+                    self._send(found)
+                else:
+                    self.toolchain["programs"][name] = sha256_of(found.ref)
+        return labels
+
+    def _declared_tools(self, programs: set[str]) -> None:
+        known = programs.union(*(self.plan.code[name]["packages"] for name in self.task.code))
+        declared = {name: found for name, found in self.recipe.tools.items() if name.rstrip("'") not in known}
+        self.toolchain["declared"] = declared
+        for path, snapshot in self.recipe.read.items():
+            if f"sha256:{sha256_of(snapshot.ref)}" in declared.values():
+                self.seen.add(path)
+                if self._is_inside(path):
+                    self._send(snapshot)
+
+    def _related(self) -> str:
+        """Send the files that go with an input. If they would not be found there, say why."""
+        rest = [s for path, s in self.recipe.read.items() if path not in self.seen and s.ref != ABSENT]
+        folders = {os.fsencode(os.path.dirname(snapshot.path)) + b"/" for snapshot in rest}
+        naming = [
+            source
+            for name in self.plan.stages[self.task.stage]["related"]
+            for source in self.recipe.sources.get(name, ())
+            if rest and not source.snapshot.ref.endswith("/")
+        ]
+        for snapshot in rest:
+            self._send(snapshot)
+            if all(self._is_inside(source.path) != self._is_inside(snapshot.path) for source in naming):
+                return f"it reads {snapshot.path}, which a worker would not find beside its input"
+        for source in naming:
+            file = Path(source.snapshot.path)
+            text = file.read_bytes() if file.stat().st_size < _LARGEST_LIST else b""
+            if any(folder in text for folder in folders):
+                return f"{source.label} names files by their absolute paths"
+        return ""
+
+    def _moved_reference(self, reference: str) -> str:
+        file, name = split_file(reference) or ("", "")
+        return self._moved(file) + f":{name}" * bool(name) if file else reference
+
+    def _job(self, job: Job) -> Job:
+        for name, found in self.recipe.sources.items():
+            for given, source in zip(job["inputs"][name], found, strict=True):
+                given["files"][name] = moved = self._moved(source.path)
+                if source.path in job["known_as"]:
+                    job["known_as"][moved] = job["known_as"].pop(source.path)
+        options: Any = job["options"]
+        for pointer in job["paths"]:
+            options = with_option(options, pointer, self._moved(option_at(options, pointer)))
+        for pointer in job["functions"]:
+            options = with_option(options, pointer, self._moved_reference(option_at(options, pointer)))
+        job["known_as"][f"{_OUTSIDE}/"] = "/"
+        job["code"] = [code | {"files": {}} for code in job["code"]]
+        job["uses"], job["options"], job["sources"] = self._moved_reference(job["uses"]), options, {}
+        return job
+
+    def pack(self, recipes: Recipes) -> Packed:
+        recipe = self.recipe
+        for source in [*(s for found in recipe.sources.values() for s in found), *recipe.path_options]:
+            self._send(source.snapshot)
+        self._code()
+        self._declared_tools(self._programs())
+        bound = self._related()
+        sent = {  # A file inside a folder that is sent is sent with it.
+            path: snapshot
+            for path, snapshot in self.sent.items()
+            if not any(str(folder) in self.sent for folder in Path(path).parents)
+        }
+        files = {path: snapshot.ref for path, snapshot in sent.items()}
+        if not self.plan.stages[self.task.stage]["uses"]:  # A command may read its needs from artifacts/.
+            for need in (self.plan.tasks[name] for name in self.task.needs):
+                files |= {f"{need.folder}/{f}": recipes.ref(need.name, n) for n, f in need.outputs.items()}
+        job = self._job(make_job(recipe, recipes))
+        return Packed({"job": job, "files": files, "toolchain": self.toolchain}, list(sent.values()), bound)
+
+
+def pack(recipe: Recipe, recipes: Recipes) -> Packed:
+    return _Packer(recipe, recipes).pack(recipes)
