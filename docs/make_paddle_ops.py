@@ -4,7 +4,7 @@ python docs/make_paddle_ops.py > docs/paddle-ops.md
 """
 
 from htpforge.paddle.convert import CONVERTERS
-from htpforge.paddle.legacy_ops import TWINS
+from htpforge.paddle.legacy_ops import LEGACY_OPS
 from htpforge.paddle.refusals import CONTROL_FLOW, DATA_DEPENDENT
 
 
@@ -14,7 +14,7 @@ def code(names):
 
 def row(name):
     converter = CONVERTERS[name]
-    legacy = [old for old, twin in TWINS.items() if twin.op == name]
+    legacy = [old for old, form in LEGACY_OPS.items() if form.op == name]
     return f"| `{name}` | {code(legacy)} | {code(converter.attributes)} | {converter.note} |"
 
 
@@ -23,7 +23,8 @@ print(f"""# Paddle ops
 
 <!-- Generated: python docs/make_paddle_ops.py > docs/paddle-ops.md -->
 
-`paddle_to_onnx` converts {len(CONVERTERS)} ops of `inference.json` and {len(TWINS)} of `inference.pdmodel`.
+`paddle_to_onnx` converts {len(CONVERTERS)} ops of `inference.json` and {len(LEGACY_OPS)} of \
+`inference.pdmodel`.
 An in-place form, such as `set_value_`, counts as its op. Whether the result runs on HTP is a second question,
 which [qnn-ops.md](qnn-ops.md) answers.
 

@@ -50,12 +50,12 @@ def test_a_killed_build_keeps_finished_stages_and_leaves_nothing_else(repo, numb
     assert not [*(repo / ".htpforge/tmp").iterdir(), *(repo / ".htpforge/locks").iterdir()]
 
 
-@pytest.mark.parametrize("victim", ["stage", "keeper"])
+@pytest.mark.parametrize("victim", ["stage", "server"])
 def test_a_killed_worker_is_one_failed_task(repo, victim):
     repo.pipeline(SLOW.replace("setsid ", ""), VARS)
     process, stage = repo.start_held("-n", "2")
-    keeper = int(Path(f"/proc/{stage}/stat").read_text().rpartition(")")[2].split()[1])
-    os.kill(stage if victim == "stage" else keeper, signal.SIGKILL)
+    server = int(Path(f"/proc/{stage}/stat").read_text().rpartition(")")[2].split()[1])
+    os.kill(stage if victim == "stage" else server, signal.SIGKILL)
     assert "was killed" in repo.finish(process, code=1)
     assert repo.last("status") == {"quick": "ran", "slow": "failed"}
     wait_for(lambda: not is_alive(stage) and not is_alive(int(repo.read("escaped"))))

@@ -1,4 +1,4 @@
-"""What keepers import ahead of time changes nothing but the time."""
+"""What fork servers import ahead of time changes nothing but the time."""
 
 import contextlib
 import fcntl
@@ -26,7 +26,7 @@ def look(ctx):
     while os.path.exists("hold"):
         time.sleep(0.02)
 """
-HINT = "# uses: simplify"  # Enough for a keeper to be started ahead of the plan.
+HINT = "# uses: simplify"  # Enough for a fork server to be started ahead of the plan.
 
 
 @pytest.fixture
@@ -36,11 +36,13 @@ def looking(repo):
     return repo
 
 
-def keepers_in(folder):
+def servers_in(folder):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if (process / "cwd").readlink() == folder and b".keeper" in (process / "cmdline").read_bytes():
+            if (process / "cwd").readlink() == folder and b".forkserver" in (
+                process / "cmdline"
+            ).read_bytes():
                 found.append(int(process.name))
     return found
 
@@ -77,17 +79,17 @@ def test_sympy_is_left_unloaded_until_onnx_ir_computes_with_a_free_size():
     """) == ["False", "7", "module"]
 
 
-def test_only_a_pipeline_with_a_built_in_stage_gets_a_head_start():
+def test_only_a_pipeline_with_a_built_in_stage_gets_a_prestarted_server():
     assert is_worth_it(b"a:\n  uses: simplify")
     assert is_worth_it(b'{"uses": "paddle_to_onnx"}')
     assert not is_worth_it(b"samples: {run: cp a b}\nverify: {uses: ./stages/mine.py}")
 
 
-def test_the_early_keeper_runs_the_first_model_stage_and_shares_the_repos_lock(looking):
+def test_the_early_server_runs_the_first_model_stage_and_shares_the_repos_lock(looking):
     looking.pipeline("look: {uses: model.py}", HINT)
     process, stage = looking.start_held()
-    (keeper,) = set(keepers_in(looking.root)) - {stage}
-    os.kill(keeper, signal.SIGSTOP)
+    (server,) = set(servers_in(looking.root)) - {stage}
+    os.kill(server, signal.SIGSTOP)
     folder = os.open(looking.root, os.O_RDONLY)
     try:
         process.kill()
@@ -96,38 +98,38 @@ def test_the_early_keeper_runs_the_first_model_stage_and_shares_the_repos_lock(l
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
     finally:
         os.close(folder)
-        os.kill(keeper, signal.SIGCONT)
+        os.kill(server, signal.SIGCONT)
     looking.finish(process, code=-9)
-    wait_for(lambda: not is_alive(stage) and not is_alive(keeper))
+    wait_for(lambda: not is_alive(stage) and not is_alive(server))
 
 
-def test_a_stage_that_needs_no_library_does_not_get_the_early_keeper(looking):
+def test_a_stage_that_needs_no_library_does_not_get_the_early_server(looking):
     looking.pipeline("look: {uses: plain.py}", HINT)
     process, stage = looking.start_held()
-    assert len(set(keepers_in(looking.root)) - {stage}) == 2
+    assert len(set(servers_in(looking.root)) - {stage}) == 2
     (looking / "hold").unlink()
     looking.finish(process)
     assert looking.read("artifacts/look/o") == ""
-    assert not keepers_in(looking.root)
+    assert not servers_in(looking.root)
 
 
 @pytest.mark.parametrize(
     ("top", "words", "code"), [("", (), 0), ("bad: 1", (), 3), ("", ("no-such-task",), 3)], ids=str
 )
-def test_an_early_keeper_with_nothing_to_run_does_not_outlive_the_build(looking, top, words, code):
+def test_an_early_server_with_nothing_to_run_does_not_outlive_the_build(looking, top, words, code):
     looking.pipeline("look: {uses: model.py}")
     looking.doit()
     looking.pipeline("look: {uses: model.py}", f"{HINT}\n{top}")
-    process = looking.start(*words, stdout=subprocess.DEVNULL)  # A pipe would wait for the keeper too.
+    process = looking.start(*words, stdout=subprocess.DEVNULL)  # A pipe would wait for the fork server too.
     assert process.wait() == code
-    assert not keepers_in(looking.root)
+    assert not servers_in(looking.root)
 
 
 def test_a_model_stage_still_times_out(looking):
     looking.pipeline("look: {uses: model.py, timeout: 0.01}", HINT)
     looking.write("hold", "")
     assert "the stage timed out after 0.01 s" in looking.doit(code=1)
-    assert not keepers_in(looking.root)
+    assert not servers_in(looking.root)
 
 
 def test_freed_memory_is_reused_without_new_page_faults():

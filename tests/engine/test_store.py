@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from htpforge.engine.execute.shell import render
 from htpforge.engine.keys.sources import Sources
-from htpforge.engine.keys.task_key import Recipes
+from htpforge.engine.keys.task_key import TaskKeys
 from htpforge.engine.store.content import Hasher, decode_listing
 from htpforge.engine.store.store import NotStoredError, Store
 from htpforge.engine.store.workspace import Memory, Workspace
@@ -128,6 +128,6 @@ def test_two_tasks_share_a_key_only_if_they_do_the_same(tmp_path_factory, one, c
     other = one | {part: changes[part]}
     workspace = Workspace(tmp_path_factory.getbasetemp())
     stage = {"uses": "type", "related": [], "has_tools": False, "provenance": False}
-    recipes = Recipes(Plan("name", {}, {"s": stage}, {}, {}), Sources(workspace, Memory(workspace)))
-    keys = {recipes.of(Task(name, "s", {}, [], **given)).key for name, given in (("1", one), ("2", other))}
+    keys = TaskKeys(Plan("name", {}, {"s": stage}, {}, {}), Sources(workspace, Memory(workspace)))
+    keys = {keys.of(Task(name, "s", {}, [], **given)).digest for name, given in (("1", one), ("2", other))}
     assert len(keys) == len({json.dumps(given, sort_keys=True) for given in (one, other)})

@@ -10,7 +10,7 @@ import pytest
 
 from htpforge import UserError
 from htpforge.paddle.convert import convert, read_program
-from htpforge.paddle.legacy_ops import TWINS
+from htpforge.paddle.legacy_ops import LEGACY_OPS
 from htpforge.paddle.locate import locate
 from htpforge.paddle.registry import CONVERTERS
 from htpforge.runtime import cpu_session
@@ -92,7 +92,7 @@ def test_every_converter_and_every_legacy_op_has_a_case(exported):
     untried = {name for name, converter in CONVERTERS.items() if converter.function not in tried}
     assert untried == {"pad2d"}
     legacy = {op.written_as for name, found in ops.items() if name.startswith("legacy/") for op in found}
-    assert set(TWINS) - legacy == DROPPED
+    assert set(LEGACY_OPS) - legacy == DROPPED
 
 
 def test_a_wrong_value_in_any_op_gives_an_error_or_a_valid_model(exported, tmp_path):

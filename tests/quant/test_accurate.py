@@ -20,7 +20,7 @@ from htpforge.quant.improve.equalize import Prepared, equalize
 from htpforge.quant.measure.diagnose import layer_errors
 from htpforge.quant.search import recipes
 from htpforge.quant.search.auto import _added_bytes
-from htpforge.quant.search.validation import Score
+from htpforge.quant.search.validation import ValidationScore
 from support.quant import block, feeds_for, grids, model, noise, split_of, sqnr_db, widths
 
 
@@ -261,7 +261,7 @@ def test_an_even_model_gets_no_mul(tmp_path):
 
 def test_the_margin_of_auto_grows_when_one_sample_makes_the_error():
     def margin(noises):
-        score = Score(np.array([[[1.0], [noise]] for noise in noises]), checked=[0])
+        score = ValidationScore(np.array([[[1.0], [noise]] for noise in noises]), checked=[0])
         return score.overall_db - score.assured_db
 
     assert margin([1e-3] * 6) == pytest.approx(3)

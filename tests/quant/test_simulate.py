@@ -4,7 +4,7 @@ import pytest
 from htpforge.qnn.lowering import lower
 from htpforge.qnn.socs import find_soc
 from htpforge.quant.core.net import Net
-from htpforge.quant.core.run import Runner, no_progress
+from htpforge.quant.core.run import CpuSession, no_progress
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.formats.export import to_qdq
 from htpforge.quant.formats.qdq import from_qdq
@@ -33,7 +33,7 @@ def errors(source, folder, precision, soc="SM8650"):
     qdq, step = to_qdq(result.net, result.grids), result.grids.tensors["y"].scales[0]
     actual = emulate(lower(qdq.to_onnx(), name="net"), feeds, soc=soc)[0]["y"]
     return [
-        np.square((Runner(net)(feeds[0])["y"] - actual) / step).mean()
+        np.square((CpuSession(net)(feeds[0])["y"] - actual) / step).mean()
         for net in (simulated(result.net, result.grids), qdq)
     ]
 
@@ -88,5 +88,5 @@ def test_a_qdq_model_is_read_back_to_the_same_simulation(tmp_path, precision):
     )
     net, grids = from_qdq(Net.of(to_qdq(result.net, result.grids).to_onnx()))
     again = simulated(net.part(net.nodes, net.nodes[-1].output), grids)
-    (actual,) = Runner(again)(feeds[0]).values()
-    np.testing.assert_array_equal(actual, Runner(simulated(result.net, result.grids))(feeds[0])["y"])
+    (actual,) = CpuSession(again)(feeds[0]).values()
+    np.testing.assert_array_equal(actual, CpuSession(simulated(result.net, result.grids))(feeds[0])["y"])

@@ -6,7 +6,7 @@ from collections import Counter
 
 from htpforge.cli._repo import add_selection, open_selection
 from htpforge.driver.dry_run import UP_TO_DATE, forecast
-from htpforge.engine.keys.freshness import Judge
+from htpforge.engine.keys.freshness import Freshness
 from htpforge.engine.store.store import Store
 
 _HEADINGS = {"fail": "would fail", "run": "would run", "restore": "would be restored", "wait": "may run"}
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     workspace, plan, tasks = open_selection(args)
-    found = list(forecast(Judge(workspace, plan, Store(workspace.store_folder)), tasks))
+    found = list(forecast(Freshness(workspace, plan, Store(workspace.store_folder)), tasks))
     counts = Counter(one.action for one in found)
     if args.json:
         print(json.dumps({"tasks": {name: {"action": a, "reason": r} for name, a, r in found}}, indent=1))

@@ -8,7 +8,7 @@ from doit.dependency import DependencyStatus
 from doit.exceptions import TaskFailed
 from doit.task import Task as DoitTask
 
-from htpforge.engine.keys.freshness import Judge
+from htpforge.engine.keys.freshness import Freshness
 from htpforge.engine.session import Session
 from htpforge.engine.store.store import Store
 from htpforge.engine.store.workspace import Workspace
@@ -18,13 +18,13 @@ from htpforge.pipeline.model import Plan, folder_of
 class _Build(BaseAction):
     out = err = result = None
 
-    def __init__(self, bridge: "Bridge", name: str) -> None:
-        self.bridge = bridge
+    def __init__(self, doit_tasks: "DoitTasks", name: str) -> None:
+        self.doit_tasks = doit_tasks
         self.name = name
         self.values: dict[str, Any] = {}
 
     def execute(self, out: Any = None, err: Any = None) -> TaskFailed | None:
-        session = self.bridge.session
+        session = self.doit_tasks.session
         assert session is not None
         if session.build(self.name):
             return None
@@ -34,13 +34,13 @@ class _Build(BaseAction):
 
 
 class _Task(DoitTask):
-    bridge: "Bridge"
+    doit_tasks: "DoitTasks"
 
     def clean(self, outstream: Any, dryrun: bool) -> None:
-        self.bridge.clean(self.name, outstream, dryrun)
+        self.doit_tasks.clean(self.name, outstream, dryrun)
 
 
-class Bridge:
+class DoitTasks:
     """Has those methods of doit's `Dependency` that its commands call."""
 
     def __init__(self, workspace: Workspace, plan: Plan) -> None:
@@ -49,14 +49,14 @@ class Bridge:
         self.session: Session | None = None  # Set for `doit run` only.
 
     @functools.cached_property
-    def _judge(self) -> Judge:
-        return Judge(self.workspace, self.plan, Store(self.workspace.store_folder))
+    def _freshness(self) -> Freshness:
+        return Freshness(self.workspace, self.plan, Store(self.workspace.store_folder))
 
     @functools.cached_property
     def _outdated(self) -> dict[str, str]:
         from htpforge.driver.dry_run import UP_TO_DATE, forecast
 
-        found = forecast(self._judge, self.plan.tasks.values())
+        found = forecast(self._freshness, self.plan.tasks.values())
         return {name: reason for name, action, reason in found if action != UP_TO_DATE}
 
     def tasks(self) -> list[DoitTask]:
@@ -71,11 +71,11 @@ class Bridge:
                 made.subtask_of = stage if task.axes else None
                 made.targets = [f"{task.folder}/{file}" for file in task.outputs.values()]
                 found.append(made)
-        _Task.bridge = self
+        _Task.doit_tasks = self
         return found
 
     def clean(self, name: str, out: Any, dry_run: bool) -> None:
-        artifacts = self._judge.artifacts
+        artifacts = self._freshness.artifacts
         folder = folder_of(name)
         if (self.workspace.root / folder).exists():
             out.write(f"{name} - {'would remove' if dry_run else 'removing'} {folder}\n")
@@ -95,15 +95,15 @@ class Bridge:
     def remove(self, name: str) -> None:
         """`doit forget`: the task's next run bypasses the store."""
         if name in self.plan.tasks:
-            self._judge.memory.update(name, {"redo": "doit forget"})
+            self._freshness.memory.update(name, {"redo": "doit forget"})
 
     def remove_all(self) -> None:
         for name in self.plan.tasks:
             self.remove(name)
 
     def close(self) -> None:
-        if "_judge" in vars(self):
-            self._judge.memory.save()
+        if "_freshness" in vars(self):
+            self._freshness.memory.save()
 
     def status_is_ignore(self, task: DoitTask) -> bool:
         return False

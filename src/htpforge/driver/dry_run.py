@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from htpforge.engine.keys.freshness import Judge
+from htpforge.engine.keys.freshness import Freshness
 from htpforge.engine.keys.reasons import some
 from htpforge.engine.keys.sources import NotDownloadedError
 from htpforge.errors import UserError
@@ -19,47 +19,47 @@ class Forecast(NamedTuple):
     reason: str
 
 
-def _foresee(judge: Judge, task: Task, coming: dict[str, str]) -> tuple[str, str]:
-    recipes = judge.recipes
-    recipe = recipes.of(task)
-    stage = judge.plan.stages[task.stage]
+def _foresee(freshness: Freshness, task: Task, coming: dict[str, str]) -> tuple[str, str]:
+    keys = freshness.keys
+    key = keys.of(task)
+    stage = freshness.plan.stages[task.stage]
     read = [link["task"] for link in task.all_links()] + ([] if stage["uses"] else task.needs)
     if stage["provenance"]:
-        read = [other.name for other in judge.plan.upstream(task.needs)]
-    if pending := [name for name in dict.fromkeys(read) if name not in recipes.outputs]:
-        reason = judge.reason(recipe, foreseen=True)
+        read = [other.name for other in freshness.plan.upstream(task.needs)]
+    if pending := [name for name in dict.fromkeys(read) if name not in keys.outputs]:
+        reason = freshness.reason(key, foreseen=True)
         return ("run", reason) if reason else ("wait", f"only if the outputs of {some(pending)} change")
-    if not judge.redo(task.name):
-        known = judge.remembered(recipe)
+    if not freshness.redo(task.name):
+        known = freshness.remembered(key)
         if known is None or known.faults:
-            known = judge.recorded(recipe)
+            known = freshness.recorded(key)
         if known and not known.faults:
-            recipes.outputs[task.name] = known.outputs
+            keys.outputs[task.name] = known.outputs
             return UP_TO_DATE, ""
-        if known and all(judge.store.has(ref) for ref in known.outputs.values()):
-            recipes.outputs[task.name] = known.outputs
-            return "restore", judge.reason(recipe)
-    if (twin := coming.setdefault(recipe.key, task.name)) != task.name:
-        return "restore", f"{judge.reason(recipe)}; the same work as {twin}"
-    return "run", judge.reason(recipe)
+        if known and all(freshness.store.has(ref) for ref in known.outputs.values()):
+            keys.outputs[task.name] = known.outputs
+            return "restore", freshness.reason(key)
+    if (twin := coming.setdefault(key.digest, task.name)) != task.name:
+        return "restore", f"{freshness.reason(key)}; the same work as {twin}"
+    return "run", freshness.reason(key)
 
 
-def forecast(judge: Judge, tasks: Iterable[Task]) -> Iterator[Forecast]:
+def forecast(freshness: Freshness, tasks: Iterable[Task]) -> Iterator[Forecast]:
     """What `doit` would do with each task. They must come with all that they need, in the plan's order."""
     coming: dict[str, str] = {}
     tasks, shared = list(tasks), {}
-    if settings := read_settings(judge.plan, judge.artifacts.root):
+    if settings := read_settings(freshness.plan, freshness.artifacts.root):
         from htpforge.team.prefetch import foresee
 
-        shared = foresee(judge, settings, tasks)
+        shared = foresee(freshness, settings, tasks)
     for task in tasks:
         try:
             if task.name in shared:
-                judge.recipes.of(task)
-                judge.recipes.outputs[task.name], reason = shared[task.name]
+                freshness.keys.of(task)
+                freshness.keys.outputs[task.name], reason = shared[task.name]
                 action = "restore" if reason else UP_TO_DATE
             else:
-                action, reason = _foresee(judge, task, coming)
+                action, reason = _foresee(freshness, task, coming)
         except NotDownloadedError:
             action, reason = "run", "an input is not downloaded yet"
         except UserError as error:

@@ -18,7 +18,7 @@ from htpforge.errors import UserError
 from htpforge.pipeline.files import write_json
 
 if TYPE_CHECKING:
-    from htpforge.engine.execute.prestart import HeadStart
+    from htpforge.engine.execute.prestart import PrestartedServer
 
 _REFUSED = {
     "ignore": "`doit ignore` would leave stale files behind. Name the stages that you want instead.",
@@ -99,7 +99,7 @@ class Loader(TaskLoader2):
     def _load(self, cmd: Any, words: list[str]) -> list[Any]:
         if os.name != "posix":
             raise UserError("htpforge builds on Linux and macOS.", "On Windows, run doit in WSL 2.")
-        from htpforge.driver.doit_tasks import Bridge
+        from htpforge.driver.doit_tasks import DoitTasks
         from htpforge.engine.session import LAST_RUN
         from htpforge.engine.store.workspace import Workspace
 
@@ -111,7 +111,7 @@ class Loader(TaskLoader2):
                 "`doit --single` would build from stale inputs.", "Tasks that are current cost nothing."
             )
         self.workspace = Workspace(Path.cwd())
-        self._head_start: HeadStart | None = None
+        self._prestarted: PrestartedServer | None = None
         try:
             overrides = dict(doit_cmd._CMDLINE_VARS or {})
             self.plan = self.workspace.plan(overrides, self._start_early if command == "run" else None)
@@ -121,7 +121,7 @@ class Loader(TaskLoader2):
                 with contextlib.suppress(OSError):
                     write_json(report, {"version": 1, "tasks": {}})
             raise
-        bridge = cmd.dep_manager = Bridge(self.workspace, self.plan)
+        doit_tasks = cmd.dep_manager = DoitTasks(self.workspace, self.plan)
         if command in ("run", "clean", "forget"):
             # Through the plan's own matching, so that an unknown name gets a "did you mean".
             names = [name for word in cmd.sel_tasks or () for name in self.plan.match(word)]
@@ -129,15 +129,15 @@ class Loader(TaskLoader2):
                 cmd.sel_tasks = names or list(self.plan.tasks)
             sys.setrecursionlimit(max(sys.getrecursionlimit(), 4 * len(self.plan.tasks)))  # For doit's clean.
             self._session: Any = self._session_type(names) if command == "run" else None
-            _around(cmd, lambda: self._run(bridge, names) if command == "run" else self._alone())
-        return bridge.tasks()
+            _around(cmd, lambda: self._run(doit_tasks, names) if command == "run" else self._alone())
+        return doit_tasks.tasks()
 
     def _start_early(self, pipeline: bytes) -> None:
         """A new plan most often means that stages will run."""
-        from htpforge.engine.execute.prestart import HeadStart, is_worth_it
+        from htpforge.engine.execute.prestart import PrestartedServer, is_worth_it
 
         if is_worth_it(pipeline):
-            self._head_start = HeadStart(self.workspace.root)
+            self._prestarted = PrestartedServer(self.workspace.root)
 
     def _session_type(self, names: list[str]) -> Any:
         from htpforge.engine.session import Session
@@ -164,7 +164,7 @@ class Loader(TaskLoader2):
         if os.environ.get(BUILDING) == str(root):
             raise UserError("A stage cannot run doit in its own repo.", "Use needs to order stages.")
         note = functools.partial(print, "Waiting for another doit in this repo.", file=sys.stderr, flush=True)
-        early = self._head_start
+        early = self._prestarted
         try:
             with lock_on(root, note, descriptor=early.folder if early else None) as descriptor:
                 yield descriptor
@@ -173,7 +173,7 @@ class Loader(TaskLoader2):
                 early.cancel()
 
     @contextlib.contextmanager
-    def _run(self, bridge: Any, names: list[str]) -> Iterator[None]:
+    def _run(self, doit_tasks: Any, names: list[str]) -> Iterator[None]:
         from htpforge.engine.display import Display
         from htpforge.engine.store.store import Store
 
@@ -187,14 +187,14 @@ class Loader(TaskLoader2):
             self._alone() as lock,
             store.in_use(lambda: display.warn("Waiting for `htpforge cache` to finish.")),
         ):
-            bridge.session = self._session(
+            doit_tasks.session = self._session(
                 workspace,
                 self.plan,
                 store,
                 display,
                 force=params["always"],
                 repo_lock=lock,
-                head_start=self._head_start,
+                prestarted=self._prestarted,
             )
-            with bridge.session.running(selected, locked=params["locked"]):
+            with doit_tasks.session.running(selected, locked=params["locked"]):
                 yield

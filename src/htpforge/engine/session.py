@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from htpforge.engine.display import Display, Result
-from htpforge.engine.keys.freshness import Judge
+from htpforge.engine.keys.freshness import Freshness
 from htpforge.engine.keys.lockfile import LOCK, Lock
 from htpforge.engine.keys.sources import NotDownloadedError
-from htpforge.engine.keys.task_key import PlacedError, Recipe
+from htpforge.engine.keys.task_key import PlacedError, TaskKey
 from htpforge.engine.store.store import NotStoredError, Outputs, Store
 from htpforge.engine.store.workspace import Workspace
 from htpforge.errors import UserError
@@ -22,7 +22,7 @@ from htpforge.pipeline.model import ARTIFACTS, Plan, Task
 
 if TYPE_CHECKING:
     from htpforge.engine.execute.executor import Executor
-    from htpforge.engine.execute.prestart import HeadStart
+    from htpforge.engine.execute.prestart import PrestartedServer
 
 LAST_RUN = f"{ARTIFACTS}/last-run.json"
 
@@ -37,22 +37,22 @@ class Session:
         *,
         force: bool,
         repo_lock: int,
-        head_start: "HeadStart | None" = None,
+        prestarted: "PrestartedServer | None" = None,
     ) -> None:
         self.workspace = workspace
         self.plan = plan
         self.store = store
         self.display = display
         self.force = force
-        self.judge = Judge(workspace, plan, store)
-        self.recipes, self.memory, self.artifacts = (
-            self.judge.recipes,
-            self.judge.memory,
-            self.judge.artifacts,
+        self.freshness = Freshness(workspace, plan, store)
+        self.keys, self.memory, self.artifacts = (
+            self.freshness.keys,
+            self.freshness.memory,
+            self.freshness.artifacts,
         )
         self.results: dict[str, Result] = {}
         self._repo_lock = repo_lock
-        self._head_start = head_start
+        self._prestarted = prestarted
         self._executor: Executor | None = None
         self._starting = threading.Lock()
         self._built: set[str] = set()  # Keys that ran in this session: a forced run need not repeat them.
@@ -63,7 +63,7 @@ class Session:
     def running(self, selected: list[Task], *, locked: bool = False) -> Iterator[None]:
         """Surrounds the run. However that ends, it is reported and leaves no process behind."""
         started = time.monotonic()
-        self.lock = Lock(self.workspace.root, self.recipes, enforced=locked)
+        self.lock = Lock(self.workspace.root, self.keys, enforced=locked)
         self.lock.check_tasks(selected)
         self.artifacts.tidy()
         for written in (LAST_RUN, LOCK):
@@ -87,18 +87,18 @@ class Session:
 
     def is_current(self, name: str) -> bool:
         """Whether there is nothing to do for a task. Any trouble is left for `build` to report."""
-        if self.force or self.judge.redo(name):
+        if self.force or self.freshness.redo(name):
             return False
         try:
-            recipe = self._recipe(self.plan.tasks[name], download=False)
-            if known := self.judge.remembered(recipe):
-                self.lock.check_outputs(recipe, known.outputs)
+            key = self._key(self.plan.tasks[name], download=False)
+            if known := self.freshness.remembered(key):
+                self.lock.check_outputs(key, known.outputs)
         except Exception:
             return False
         if known is None or known.faults:
             return False
-        self.store.touch(recipe.key)
-        self._done(recipe, known.outputs, Result("up-to-date", "", 0.0))
+        self.store.touch(key.digest)
+        self._done(key, known.outputs, Result("up-to-date", "", 0.0))
         return True
 
     def build(self, name: str) -> bool:
@@ -106,41 +106,41 @@ class Session:
         task = self.plan.tasks[name]
         started = self._running[name] = time.monotonic()
         try:
-            recipe = self._recipe(task, download=True)
-            reason = "forced" if self.force else self.judge.reason(recipe)
-            with self.store.claim(recipe.key, lambda: self.display.waiting(name)):
-                status, outputs = self._restore(recipe) or ("ran", self._run(recipe, reason))
-            self.lock.check_outputs(recipe, outputs)
+            key = self._key(task, download=True)
+            reason = "forced" if self.force else self.freshness.reason(key)
+            with self.store.claim(key.digest, lambda: self.display.waiting(name)):
+                status, outputs = self._restore(key) or ("ran", self._run(key, reason))
+            self.lock.check_outputs(key, outputs)
             reason = "" if status == "up-to-date" else reason
-            self._done(recipe, outputs, Result(status, reason, time.monotonic() - started))
+            self._done(key, outputs, Result(status, reason, time.monotonic() - started))
             return True
         except Exception as error:
             if not self._over:
                 self._fail(task, error, time.monotonic() - started)
             return False
 
-    def _recipe(self, task: Task, *, download: bool) -> Recipe:
+    def _key(self, task: Task, *, download: bool) -> TaskKey:
         """Every task passes here once its key is known, before it is looked up."""
-        recipe = self.recipes.of(task, self.display.progress_of(task.name) if download else None)
-        self.lock.check_causes(recipe)
-        return recipe
+        key = self.keys.of(task, self.display.progress_of(task.name) if download else None)
+        self.lock.check_causes(key)
+        return key
 
-    def _is_forced(self, recipe: Recipe) -> bool:
-        return (self.force or bool(self.judge.redo(recipe.task.name))) and recipe.key not in self._built
+    def _is_forced(self, key: TaskKey) -> bool:
+        return (self.force or bool(self.freshness.redo(key.task.name))) and key.digest not in self._built
 
-    def _restore(self, recipe: Recipe) -> tuple[str, Outputs] | None:
-        known = None if self._is_forced(recipe) else self.judge.recorded(recipe)
+    def _restore(self, key: TaskKey) -> tuple[str, Outputs] | None:
+        known = None if self._is_forced(key) else self.freshness.recorded(key)
         if known is None:
             return None
-        self.store.touch(recipe.key)
-        past = self.memory.tasks.get(recipe.task.name, {})
+        self.store.touch(key.digest)
+        past = self.memory.tasks.get(key.task.name, {})
         renamed = {
             fact[7:]: file for fact, file in past.get("facts", {}).items() if fact.startswith("output ")
         }
-        if not known.faults and renamed in ({}, recipe.task.outputs):
+        if not known.faults and renamed in ({}, key.task.outputs):
             return "up-to-date", known.outputs
         try:
-            self.artifacts.publish(recipe.task, known.outputs)
+            self.artifacts.publish(key.task, known.outputs)
         except NotStoredError:
             return None
         return "restored", known.outputs
@@ -148,21 +148,21 @@ class Session:
     def _open_executor(self) -> "Executor":
         from htpforge.engine.execute.executor import LocalExecutor
 
-        return LocalExecutor(self.workspace.root, self.store, [self._repo_lock], self._head_start)
+        return LocalExecutor(self.workspace.root, self.store, [self._repo_lock], self._prestarted)
 
-    def _execute(self, recipe: Recipe) -> Outputs:
+    def _execute(self, key: TaskKey) -> Outputs:
         from htpforge.engine.execute.job import make_job
 
         with self._starting:
             if self._over:
                 raise UserError("interrupted.")
             self._executor = executor = self._executor or self._open_executor()
-        name = recipe.task.name
-        job, log = make_job(recipe, self.recipes), self.workspace.log_path(name)
+        name = key.task.name
+        job, log = make_job(key, self.keys), self.workspace.log_path(name)
         try:
             return executor.run(job, log, self.display.progress_of(name))
         except NotStoredError:
-            self._restock(recipe.task)
+            self._restock(key.task)
             return executor.run(job, log, self.display.progress_of(name))
 
     def _restock(self, task: Task) -> None:
@@ -171,51 +171,47 @@ class Session:
             producer = self.plan.tasks[link["task"]]
             for output in link["outputs"]:
                 path = self.workspace.root / producer.folder / producer.outputs[output]
-                if not path.exists() or self.store.add(path) != self.recipes.ref(producer.name, output):
+                if not path.exists() or self.store.add(path) != self.keys.ref(producer.name, output):
                     raise UserError(
                         f"{self.workspace.shown(path)} changed during the build.", "Run doit again."
                     )
 
-    def _check_inputs(self, recipe: Recipe) -> None:
+    def _check_inputs(self, key: TaskKey) -> None:
         """Refuse a result that may have been made from anything but what its key says."""
-        changed = [
-            path for path, snapshot in recipe.read.items() if not snapshot.still_holds(self.store.linked)
-        ]
-        for need in (fact[6:] for fact in recipe.facts if fact.startswith("needs ")):
-            if self.artifacts.faults(self.plan.tasks[need], self.recipes.outputs[need]):
+        changed = [path for path, snapshot in key.read.items() if not snapshot.still_holds(self.store.linked)]
+        for need in (fact[6:] for fact in key.facts if fact.startswith("needs ")):
+            if self.artifacts.faults(self.plan.tasks[need], self.keys.outputs[need]):
                 changed.append(self.plan.tasks[need].folder)
         if changed:
             message = (
                 f"{self.workspace.shown(changed[0])} changed during the build, so the result was not kept."
             )
             raise UserError(message, "Run doit again. A stage must not write to its own inputs.")
-        if recipe.doubt:
-            raise UserError(f"{recipe.doubt}.", "The result was not kept, since it could go stale.")
+        if key.doubt:
+            raise UserError(f"{key.doubt}.", "The result was not kept, since it could go stale.")
 
-    def _run(self, recipe: Recipe, reason: str) -> Outputs:
-        task = recipe.task
+    def _run(self, key: TaskKey, reason: str) -> Outputs:
+        task = key.task
         self.display.started(task.name, reason)
-        if self._is_forced(recipe):  # What was recorded is in doubt until this run has succeeded.
-            self.store.drop_record(recipe.key)
+        if self._is_forced(key):  # What was recorded is in doubt until this run has succeeded.
+            self.store.drop_record(key.digest)
             self.memory.update(task.name, {"redo": "its forced run did not finish"})
-        frozen = {name: self.store.add(Path(file)) for name, file in recipe.frozen.items()}
-        outputs = frozen or self._execute(recipe)
-        self._check_inputs(recipe)
-        self.store.write_record(recipe.key, outputs, task.stage)
-        self._built.add(recipe.key)
-        for (
-            snapshot
-        ) in recipe.read.values():  # So that a later run can say which of a folder's files changed.
+        frozen = {name: self.store.add(Path(file)) for name, file in key.frozen.items()}
+        outputs = frozen or self._execute(key)
+        self._check_inputs(key)
+        self.store.write_record(key.digest, outputs, task.stage)
+        self._built.add(key.digest)
+        for snapshot in key.read.values():  # So that a later run can say which of a folder's files changed.
             if snapshot.ref.endswith("/"):
                 self.store.add_listing(snapshot.listing)
         self.artifacts.publish(task, outputs)
         return outputs
 
-    def _done(self, recipe: Recipe, outputs: Outputs, result: Result) -> None:
+    def _done(self, key: TaskKey, outputs: Outputs, result: Result) -> None:
         """Every task that has its outputs passes here."""
-        name = recipe.task.name
-        self.recipes.outputs[name] = outputs
-        self.memory.tasks[name] = {"key": recipe.key, "facts": recipe.facts, "outputs": outputs}
+        name = key.task.name
+        self.keys.outputs[name] = outputs
+        self.memory.tasks[name] = {"key": key.digest, "facts": key.facts, "outputs": outputs}
         self.results[name] = result
         self.display.finished(name, result, self.workspace.log_path(name) if result.status == "ran" else None)
 
@@ -236,8 +232,8 @@ class Session:
     def _fail(self, task: Task, error: Exception, seconds: float) -> None:
         problem = self._explain(error)
         self.results[task.name] = Result("failed", problem.message, seconds)
-        if task.name in self.recipes.made:
-            self.memory.update(task.name, {"failed": self.recipes.made[task.name].key})
+        if task.name in self.keys.made:
+            self.memory.update(task.name, {"failed": self.keys.made[task.name].digest})
         place = self.plan.locate(task, error.place if isinstance(error, PlacedError) else "")
         explained = getattr(error, "explained", None)  # Only a stage that ran has a log.
         log = None if explained is None else self.workspace.log_path(task.name)

@@ -1,4 +1,4 @@
-"""Read the protobuf format of Paddle 1 and 2 (.pdmodel), giving each op as its PIR twin."""
+"""Read the protobuf format of Paddle 1 and 2 (.pdmodel), giving each op as its PIR counterpart."""
 
 from collections import Counter
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from htpforge.paddle.legacy_ops import TWINS
+from htpforge.paddle.legacy_ops import LEGACY_OPS
 from htpforge.paddle.messages import ProgramMessage, tensor_type
 from htpforge.paddle.program import Malformed, Op, Operand, Program, TensorType
 
@@ -71,27 +71,27 @@ class _Reader:
         return self.program
 
     def translate(self, kind: str, inputs: Slots, outputs: Slots, attributes: dict[str, Any]) -> Op:
-        twin = TWINS.get(kind)
+        form = LEGACY_OPS.get(kind)
         operands: list[Operand]
-        if twin is None:  # Control flow also lists variables that only its body assigns.
+        if form is None:  # Control flow also lists variables that only its body assigns.
             operands = [self.current[n] for names in inputs.values() for n in names if n in self.current]
             if kind in ("conditional_block", "while"):
                 operands += [self.current[n] for n in outputs.get("Out", []) if n in self.current]
         else:
-            if twin.adjust:
-                twin.adjust(attributes)
-            operands = [self.operand(choices, inputs, attributes) for choices in twin.operands.split()]
+            if form.adjust:
+                form.adjust(attributes)
+            operands = [self.operand(choices, inputs, attributes) for choices in form.operands.split()]
         written = {slot: [self.assign(name) for name in names] for slot, names in outputs.items() if names}
 
         results: list[str | list[str] | None] = []
-        for slot in twin.results.split() if twin else []:
+        for slot in form.results.split() if form else []:
             names = written.pop(slot.rstrip("*"), None)
             results.append(names if slot.endswith("*") or names is None else names[0])
         results += written.values()
-        if twin:
-            attributes = {twin.renamed.get(name, name): value for name, value in attributes.items()}
+        if form:
+            attributes = {form.renamed.get(name, name): value for name, value in attributes.items()}
         scope = str(attributes.get("struct_name") or attributes.get("op_namescope", "")).strip("/")
-        op = Op(twin.op if twin else None, kind, "", operands, results, attributes)
+        op = Op(form.op if form else None, kind, "", operands, results, attributes)
         op.layer = "/".join(filter(None, [scope, *op.writes[:1]]))
         return op
 

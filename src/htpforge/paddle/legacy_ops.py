@@ -1,4 +1,4 @@
-"""Each legacy op as its PIR twin: which slots become which operands, and what the attributes are called."""
+"""Each legacy op in PIR's terms: which slots become which operands, and what the attributes are called."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ Attributes = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Twin:
+class LegacyOp:
     """How to read a legacy op.
 
     operands: in PIR's order. `A|B*|@c` is the tensor in slot A, else the list in slot B, else attribute c.
@@ -72,144 +72,147 @@ _ELEMENTWISE = {
 _LAYOUT = {"data_layout": "data_format"}
 _INTERPOLATION = "X OutSize SizeTensor* Scale"
 _RANGE = "Input StartsTensor|StartsTensorList*|@starts EndsTensor|EndsTensorList*|@ends"
-_TRANSPOSED = Twin("conv2d_transpose", "Input Filter @output_size Bias", "Output")
-_RESHAPE = Twin("reshape", "X ShapeTensor*|Shape|@shape")
-_UNSQUEEZE = Twin("unsqueeze", "X AxesTensor|AxesTensorList*|@axes")
+_TRANSPOSED = LegacyOp("conv2d_transpose", "Input Filter @output_size Bias", "Output")
+_RESHAPE = LegacyOp("reshape", "X ShapeTensor*|Shape|@shape")
+_UNSQUEEZE = LegacyOp("unsqueeze", "X AxesTensor|AxesTensorList*|@axes")
 
-TWINS: dict[str, Twin] = {
-    **{name: Twin(name) for name in _UNARY.split()},
-    **{name: Twin(name, "X Y") for name in _BINARY.split()},
-    **{f"elementwise_{name}": Twin(op, "X Y") for name, op in _ELEMENTWISE.items()},
+LEGACY_OPS: dict[str, LegacyOp] = {
+    **{name: LegacyOp(name) for name in _UNARY.split()},
+    **{name: LegacyOp(name, "X Y") for name in _BINARY.split()},
+    **{f"elementwise_{name}": LegacyOp(op, "X Y") for name, op in _ELEMENTWISE.items()},
     **{
-        f"reduce_{name}": Twin(
+        f"reduce_{name}": LegacyOp(
             name, "X @dim", "Out", {"keep_dim": "keepdim", "out_dtype": "dtype"}, _reduced_axes
         )
         for name in ("all", "amax", "amin", "any", "max", "mean", "min", "prod", "sum")
     },
     **{
-        f"{name}_interp_v2": Twin(f"{name}_interp", _INTERPOLATION, renamed=_LAYOUT)
+        f"{name}_interp_v2": LegacyOp(f"{name}_interp", _INTERPOLATION, renamed=_LAYOUT)
         for name in ("bicubic", "bilinear", "linear", "nearest", "trilinear")
     },
     **{
-        f"{name}_interp": Twin(f"{name}_interp", _INTERPOLATION, renamed=_LAYOUT)
+        f"{name}_interp": LegacyOp(f"{name}_interp", _INTERPOLATION, renamed=_LAYOUT)
         for name in ("bilinear", "nearest")
     },
-    **{f"{name}_v2": Twin(name) for name in ("isfinite", "isinf", "isnan")},
-    **{name: Twin(name, "Input Filter Bias", "Output") for name in ("conv2d", "conv3d", "depthwise_conv2d")},
-    "addmm": Twin("addmm", "Input X Y", renamed={"Alpha": "alpha", "Beta": "beta"}),
-    "affine_channel": Twin("affine_channel", "X Scale Bias"),
-    "affine_grid": Twin("affine_grid", "Theta OutputShape|@output_shape", "Output"),
-    "arg_max": Twin("argmax", "X @axis"),
-    "arg_min": Twin("argmin", "X @axis"),
-    "argsort": Twin("argsort", "X", "Out Indices"),
-    "assign_value": Twin("assign_value", "", adjust=_typed_values),
-    "batch_norm": Twin("batch_norm", "X Mean Variance Scale Bias", "Y", _LAYOUT),
-    "brelu": Twin("hardtanh"),
-    "broadcast_tensors": Twin("broadcast_tensors", "X*", "Out*"),
-    "cast": Twin("cast", renamed={"out_dtype": "dtype"}),
-    "clip": Twin("clip", "X Min|@min Max|@max"),
-    "concat": Twin("concat", "X* AxisTensor|@axis"),
+    **{f"{name}_v2": LegacyOp(name) for name in ("isfinite", "isinf", "isnan")},
+    **{
+        name: LegacyOp(name, "Input Filter Bias", "Output")
+        for name in ("conv2d", "conv3d", "depthwise_conv2d")
+    },
+    "addmm": LegacyOp("addmm", "Input X Y", renamed={"Alpha": "alpha", "Beta": "beta"}),
+    "affine_channel": LegacyOp("affine_channel", "X Scale Bias"),
+    "affine_grid": LegacyOp("affine_grid", "Theta OutputShape|@output_shape", "Output"),
+    "arg_max": LegacyOp("argmax", "X @axis"),
+    "arg_min": LegacyOp("argmin", "X @axis"),
+    "argsort": LegacyOp("argsort", "X", "Out Indices"),
+    "assign_value": LegacyOp("assign_value", "", adjust=_typed_values),
+    "batch_norm": LegacyOp("batch_norm", "X Mean Variance Scale Bias", "Y", _LAYOUT),
+    "brelu": LegacyOp("hardtanh"),
+    "broadcast_tensors": LegacyOp("broadcast_tensors", "X*", "Out*"),
+    "cast": LegacyOp("cast", renamed={"out_dtype": "dtype"}),
+    "clip": LegacyOp("clip", "X Min|@min Max|@max"),
+    "concat": LegacyOp("concat", "X* AxisTensor|@axis"),
     "conv2d_transpose": _TRANSPOSED,
-    "cumsum": Twin("cumsum", "X @axis"),
-    "dequantize_linear": Twin("dequantize_linear", "X Scale", "Y"),
+    "cumsum": LegacyOp("cumsum", "X @axis"),
+    "dequantize_linear": LegacyOp("dequantize_linear", "X Scale", "Y"),
     "depthwise_conv2d_transpose": _TRANSPOSED,
-    "dropout": Twin("dropout", "X Seed @dropout_prob", renamed={"dropout_implementation": "mode"}),
-    "einsum": Twin("einsum", "Operands*"),
-    "expand": Twin("tile", "X ExpandTimes|expand_times_tensor*|@expand_times"),
-    "expand_as_v2": Twin("expand_as", "X Y|target_tensor"),
-    "expand_v2": Twin("expand", "X Shape|expand_shapes_tensor*|@shape"),
-    "eye": Twin("eye", "@num_rows @num_columns"),
-    "fake_quantize_dequantize_moving_average_abs_max": Twin(
+    "dropout": LegacyOp("dropout", "X Seed @dropout_prob", renamed={"dropout_implementation": "mode"}),
+    "einsum": LegacyOp("einsum", "Operands*"),
+    "expand": LegacyOp("tile", "X ExpandTimes|expand_times_tensor*|@expand_times"),
+    "expand_as_v2": LegacyOp("expand_as", "X Y|target_tensor"),
+    "expand_v2": LegacyOp("expand", "X Shape|expand_shapes_tensor*|@shape"),
+    "eye": LegacyOp("eye", "@num_rows @num_columns"),
+    "fake_quantize_dequantize_moving_average_abs_max": LegacyOp(
         "fake_quantize_dequantize_moving_average_abs_max", "X InScale"
     ),
-    "fill_any_like": Twin("full_like", "X @value"),
-    "fill_constant": Twin(
+    "fill_any_like": LegacyOp("full_like", "X @value"),
+    "fill_constant": LegacyOp(
         "full_with_tensor", "ValueTensor|@value ShapeTensor|ShapeTensorList*|@shape", adjust=_exact_value
     ),
-    "fill_constant_batch_size_like": Twin("full_batch_size_like", "Input", adjust=_exact_value),
-    "fill_zeros_like": Twin("full_like", "X @value", adjust=_defaults(value=0)),
-    "flatten2": Twin("flatten2"),
-    "flatten_contiguous_range": Twin("flatten"),
-    "gather": Twin("gather", "X Index Axis|@axis"),
-    "gather_nd": Twin("gather_nd", "X Index"),
-    "grid_sampler": Twin("grid_sample", "X Grid", "Output"),
-    "group_norm": Twin("group_norm", "X Scale Bias", "Y", _LAYOUT),
-    "hard_shrink": Twin("hardshrink"),
-    "hard_sigmoid": Twin("hardsigmoid"),
-    "hard_swish": Twin("hardswish"),
-    "index_put": Twin("index_put", "x indices* value", "out"),
-    "index_sample": Twin("index_sample", "X Index"),
-    "index_select": Twin("index_select", "X Index", renamed={"dim": "axis"}),
-    "instance_norm": Twin("instance_norm", "X Scale Bias", "Y"),
-    "layer_norm": Twin("layer_norm", "X Scale Bias", "Y"),
-    "leaky_relu": Twin("leaky_relu", renamed={"alpha": "negative_slope"}),
-    "linspace": Twin("linspace", "Start Stop Num"),
-    "logsumexp": Twin("logsumexp"),
-    "lookup_table_v2": Twin("embedding", "Ids W"),
-    "matmul": Twin("matmul", "X Y", renamed={"transpose_X": "transpose_x", "transpose_Y": "transpose_y"}),
-    "matmul_v2": Twin("matmul", "X Y", renamed={"trans_x": "transpose_x", "trans_y": "transpose_y"}),
-    "max_pool2d_with_index": Twin("max_pool2d_with_index", renamed={"ksize": "kernel_size"}),
-    "mean": Twin("mean"),
-    "meshgrid": Twin("meshgrid", "X*", "Out*"),
-    "mish": Twin("mish", renamed={"threshold": "lambda"}),
-    "mul": Twin("matmul_with_flatten", "X Y"),
-    "multinomial": Twin("multinomial", "X @num_samples"),
-    "mv": Twin("mv", "X Vec"),
-    "one_hot_v2": Twin("one_hot", "X depth_tensor|@depth"),
-    "pad": Twin("pad", "X @pad_value"),
-    "pad2d": Twin("pad2d", "X Paddings|@paddings"),
-    "pad3d": Twin("pad3d", "X Paddings|@paddings", renamed={"value": "pad_value"}),
-    "pool2d": Twin("pool2d", "X @ksize"),
-    "pool3d": Twin("pool3d", "X @ksize"),
-    "pow": Twin("pow", "X FactorTensor", renamed={"factor": "y"}),
-    "prelu": Twin("prelu", "X Alpha"),
-    "put_along_axis": Twin(
+    "fill_constant_batch_size_like": LegacyOp("full_batch_size_like", "Input", adjust=_exact_value),
+    "fill_zeros_like": LegacyOp("full_like", "X @value", adjust=_defaults(value=0)),
+    "flatten2": LegacyOp("flatten2"),
+    "flatten_contiguous_range": LegacyOp("flatten"),
+    "gather": LegacyOp("gather", "X Index Axis|@axis"),
+    "gather_nd": LegacyOp("gather_nd", "X Index"),
+    "grid_sampler": LegacyOp("grid_sample", "X Grid", "Output"),
+    "group_norm": LegacyOp("group_norm", "X Scale Bias", "Y", _LAYOUT),
+    "hard_shrink": LegacyOp("hardshrink"),
+    "hard_sigmoid": LegacyOp("hardsigmoid"),
+    "hard_swish": LegacyOp("hardswish"),
+    "index_put": LegacyOp("index_put", "x indices* value", "out"),
+    "index_sample": LegacyOp("index_sample", "X Index"),
+    "index_select": LegacyOp("index_select", "X Index", renamed={"dim": "axis"}),
+    "instance_norm": LegacyOp("instance_norm", "X Scale Bias", "Y"),
+    "layer_norm": LegacyOp("layer_norm", "X Scale Bias", "Y"),
+    "leaky_relu": LegacyOp("leaky_relu", renamed={"alpha": "negative_slope"}),
+    "linspace": LegacyOp("linspace", "Start Stop Num"),
+    "logsumexp": LegacyOp("logsumexp"),
+    "lookup_table_v2": LegacyOp("embedding", "Ids W"),
+    "matmul": LegacyOp("matmul", "X Y", renamed={"transpose_X": "transpose_x", "transpose_Y": "transpose_y"}),
+    "matmul_v2": LegacyOp("matmul", "X Y", renamed={"trans_x": "transpose_x", "trans_y": "transpose_y"}),
+    "max_pool2d_with_index": LegacyOp("max_pool2d_with_index", renamed={"ksize": "kernel_size"}),
+    "mean": LegacyOp("mean"),
+    "meshgrid": LegacyOp("meshgrid", "X*", "Out*"),
+    "mish": LegacyOp("mish", renamed={"threshold": "lambda"}),
+    "mul": LegacyOp("matmul_with_flatten", "X Y"),
+    "multinomial": LegacyOp("multinomial", "X @num_samples"),
+    "mv": LegacyOp("mv", "X Vec"),
+    "one_hot_v2": LegacyOp("one_hot", "X depth_tensor|@depth"),
+    "pad": LegacyOp("pad", "X @pad_value"),
+    "pad2d": LegacyOp("pad2d", "X Paddings|@paddings"),
+    "pad3d": LegacyOp("pad3d", "X Paddings|@paddings", renamed={"value": "pad_value"}),
+    "pool2d": LegacyOp("pool2d", "X @ksize"),
+    "pool3d": LegacyOp("pool3d", "X @ksize"),
+    "pow": LegacyOp("pow", "X FactorTensor", renamed={"factor": "y"}),
+    "prelu": LegacyOp("prelu", "X Alpha"),
+    "put_along_axis": LegacyOp(
         "put_along_axis",
         "Input Index Value",
         "Result",
         {"Axis": "axis", "Reduce": "reduce", "Include_self": "include_self"},
     ),
-    "quantize_linear": Twin("quantize_linear", "X Scale", "Y"),
-    "range": Twin("arange", "Start End Step"),
-    "repeat_interleave": Twin(
+    "quantize_linear": LegacyOp("quantize_linear", "X Scale", "Y"),
+    "range": LegacyOp("arange", "Start End Step"),
+    "repeat_interleave": LegacyOp(
         "repeat_interleave_with_tensor_index", "X RepeatsTensor|@Repeats", renamed={"dim": "axis"}
     ),
     "reshape": _RESHAPE,
     "reshape2": _RESHAPE,
-    "rnn": Twin("rnn", "Input PreState* WeightList* SequenceLength", "Out DropoutState State*"),
-    "roll": Twin("roll", "X ShiftsTensor|@shifts"),
-    "scale": Twin("scale", "X ScaleTensor|@scale BiasTensor"),
-    "scatter": Twin("scatter", "X Ids Updates"),
-    "scatter_nd_add": Twin("scatter_nd_add", "X Index Updates"),
-    "set_value": Twin(
+    "rnn": LegacyOp("rnn", "Input PreState* WeightList* SequenceLength", "Out DropoutState State*"),
+    "roll": LegacyOp("roll", "X ShiftsTensor|@shifts"),
+    "scale": LegacyOp("scale", "X ScaleTensor|@scale BiasTensor"),
+    "scatter": LegacyOp("scatter", "X Ids Updates"),
+    "scatter_nd_add": LegacyOp("scatter_nd_add", "X Index Updates"),
+    "set_value": LegacyOp(
         "set_value_with_tensor",
         "Input ValueTensor StartsTensorList*|@starts EndsTensorList*|@ends StepsTensorList*|@steps",
         adjust=_typed_values,
     ),
-    "shape": Twin("shape", "Input"),
-    "shuffle_channel": Twin("shuffle_channel"),
-    "size": Twin("numel", "Input"),
-    "slice": Twin("slice", _RANGE),
-    "softshrink": Twin("softshrink", renamed={"lambda": "threshold"}),
-    "split": Twin("split", "X SectionsTensorList*|@sections AxisTensor|@axis", "Out*"),
-    "squeeze": Twin("squeeze", "X @axes"),
-    "squeeze2": Twin("squeeze", "X @axes"),
-    "stack": Twin("stack", "X*", "Y"),
-    "strided_slice": Twin("strided_slice", f"{_RANGE} StridesTensor|StridesTensorList*|@strides"),
-    "sum": Twin("add_n", "X*"),
-    "sync_batch_norm": Twin("batch_norm", "X Mean Variance Scale Bias", "Y", _LAYOUT),
-    "take_along_axis": Twin("take_along_axis", "Input Index", "Result", {"Axis": "axis"}),
-    "tile": Twin("tile", "X RepeatTimes|repeat_times_tensor*|@repeat_times"),
-    "top_k": Twin("topk", "X K|@k", "Out Indices"),
-    "top_k_v2": Twin("topk", "X K|@k", "Out Indices"),
-    "transpose": Twin("transpose", renamed={"axis": "perm"}),
-    "transpose2": Twin("transpose", renamed={"axis": "perm"}),
-    "tril_triu": Twin("tril"),
-    "unbind": Twin("unbind", results="Out*"),
-    "unfold": Twin("unfold", results="Y"),
+    "shape": LegacyOp("shape", "Input"),
+    "shuffle_channel": LegacyOp("shuffle_channel"),
+    "size": LegacyOp("numel", "Input"),
+    "slice": LegacyOp("slice", _RANGE),
+    "softshrink": LegacyOp("softshrink", renamed={"lambda": "threshold"}),
+    "split": LegacyOp("split", "X SectionsTensorList*|@sections AxisTensor|@axis", "Out*"),
+    "squeeze": LegacyOp("squeeze", "X @axes"),
+    "squeeze2": LegacyOp("squeeze", "X @axes"),
+    "stack": LegacyOp("stack", "X*", "Y"),
+    "strided_slice": LegacyOp("strided_slice", f"{_RANGE} StridesTensor|StridesTensorList*|@strides"),
+    "sum": LegacyOp("add_n", "X*"),
+    "sync_batch_norm": LegacyOp("batch_norm", "X Mean Variance Scale Bias", "Y", _LAYOUT),
+    "take_along_axis": LegacyOp("take_along_axis", "Input Index", "Result", {"Axis": "axis"}),
+    "tile": LegacyOp("tile", "X RepeatTimes|repeat_times_tensor*|@repeat_times"),
+    "top_k": LegacyOp("topk", "X K|@k", "Out Indices"),
+    "top_k_v2": LegacyOp("topk", "X K|@k", "Out Indices"),
+    "transpose": LegacyOp("transpose", renamed={"axis": "perm"}),
+    "transpose2": LegacyOp("transpose", renamed={"axis": "perm"}),
+    "tril_triu": LegacyOp("tril"),
+    "unbind": LegacyOp("unbind", results="Out*"),
+    "unfold": LegacyOp("unfold", results="Y"),
     "unsqueeze": _UNSQUEEZE,
     "unsqueeze2": _UNSQUEEZE,
-    "unstack": Twin("unbind", results="Y*"),
-    "where": Twin("where", "Condition X Y"),
-    "yolo_box": Twin("yolo_box", "X ImgSize", "Boxes Scores"),
+    "unstack": LegacyOp("unbind", results="Y*"),
+    "where": LegacyOp("where", "Condition X Y"),
+    "yolo_box": LegacyOp("yolo_box", "X ImgSize", "Boxes Scores"),
 }

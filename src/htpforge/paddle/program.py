@@ -44,7 +44,7 @@ class TensorType:
 class Op:
     """One op.
 
-    type:       the PIR name that it is converted under; None for a legacy op without a twin.
+    type:       the PIR name that it is converted under; None for a legacy op without a counterpart.
     written_as: its name in the file.
     layer:      where the user finds it: the layer's path, or else its first result.
     """

@@ -1,4 +1,4 @@
-"""Runs tasks on the workers of a Dask scheduler. Only parcels, logs and hashes pass through Dask."""
+"""Runs tasks on the workers of a Dask scheduler. Only remote jobs, logs and hashes pass through Dask."""
 
 import contextlib
 import itertools
@@ -14,15 +14,15 @@ from typing import Any
 
 from htpforge.engine.execute.executor import CutShortError, StageError
 from htpforge.engine.keys.sources import Progress
-from htpforge.engine.keys.task_key import Recipe, Recipes, digest
+from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest
 from htpforge.engine.store.store import RECORD_VERSION, NotStoredError, Outputs, outputs_of
 from htpforge.errors import UserError
 from htpforge.team.cache import SharedCache
 from htpforge.team.remote_job import Packed, pack
 from htpforge.team.secrets import public, scrub
 from htpforge.team.settings import SCHEDULER
-from htpforge.team.slots import POLL, Seat, Seats, Worker
-from htpforge.team.worker import PROTOCOL, TOPIC, Reply, run_parcel
+from htpforge.team.slots import POLL, Slot, SlotPool, Worker
+from htpforge.team.worker import PROTOCOL, TOPIC, Reply, run_remote_job
 
 _ATTEMPTS = 3  # Workers that one task may lose: it may be what kills them.
 
@@ -31,14 +31,14 @@ class Farm:
     """Whatever is wrong with the farm as a whole, the build goes on on this machine, with a warning."""
 
     def __init__(
-        self, cache: SharedCache, recipes: Recipes, local_jobs: int, warn: Callable[[str], None]
+        self, cache: SharedCache, keys: TaskKeys, local_jobs: int, warn: Callable[[str], None]
     ) -> None:
         self.cache = cache
-        self.recipes = recipes
+        self.keys = keys
         self._warn = warn
         self._address = cache.settings.scheduler
-        self._ranks = {name: rank for rank, name in enumerate(recipes.plan.tasks)}
-        self._seats = Seats(self._look, local_jobs)
+        self._ranks = {name: rank for rank, name in enumerate(keys.plan.tasks)}
+        self._slots = SlotPool(self._look, local_jobs)
         self._prefix = f"htpforge-{os.urandom(6).hex()}"
         self._serial = itertools.count()
         self._packed: dict[str, Packed] = {}
@@ -99,15 +99,15 @@ class Farm:
             self._warn(f"The scheduler {public(self._address)} has no worker. Waiting for one.")
         return workers
 
-    def seat_for(self, recipe: Recipe) -> contextlib.AbstractContextManager[Seat]:
+    def slot_for(self, key: TaskKey) -> contextlib.AbstractContextManager[Slot]:
         """Wait for a worker that may run a task, or for this machine if that is where it must run."""
-        task = recipe.task
-        if self.recipes.plan.stages[task.stage]["local"]:
-            return self._seats.seat(self._ranks[task.name], lambda workers: None)
-        packed = self._packed[task.name] = pack(recipe, self.recipes)
+        task = key.task
+        if self.keys.plan.stages[task.stage]["local"]:
+            return self._slots.slot(self._ranks[task.name], lambda workers: None)
+        packed = self._packed[task.name] = pack(key, self.keys)
         if packed.bound:
             self._warn(f"{task.stage} runs on this machine: {packed.bound}.")
-        toolchain = digest(packed.parcel["toolchain"])
+        toolchain = digest(packed.remote_job["toolchain"])
 
         def choose(workers: list[Worker]) -> list[Worker] | None:
             if packed.bound or not self._usable or not self.cache.writable:
@@ -123,11 +123,11 @@ class Farm:
                 )
             return [worker for worker, refusal in zip(fit, refusals, strict=True) if not refusal]
 
-        return self._seats.seat(self._ranks[task.name], choose)
+        return self._slots.slot(self._ranks[task.name], choose)
 
     def _upload(self, packed: Packed, *, again: bool) -> bool:
         sources = {snapshot.ref for snapshot in packed.snapshots}
-        refs = {*packed.parcel["files"].values(), *packed.parcel["job"]["staged"].values()} - sources
+        refs = {*packed.remote_job["files"].values(), *packed.remote_job["job"]["staged"].values()} - sources
         try:
             files = self.cache.files_of(refs) | packed.source_blobs(self.cache.store)
         except NotStoredError:
@@ -142,17 +142,17 @@ class Farm:
 
         key = f"{self._prefix}-{next(self._serial)}"
         order = {"protocol": PROTOCOL, "key": key, "settings": self.cache.settings._asdict()}
-        message = json.dumps(order | {"parcel": packed.parcel}).encode()
+        message = json.dumps(order | {"remote_job": packed.remote_job}).encode()
         self._progress[key] = progress
         done, future = threading.Event(), None
         try:
-            future = self._client.submit(run_parcel, message, key=key, workers=[worker.address])
+            future = self._client.submit(run_remote_job, message, key=key, workers=[worker.address])
             future.add_done_callback(lambda _: done.set())
             while True:
                 if done.wait(POLL):
                     with contextlib.suppress(TimeoutError):  # The worker died with the reply.
                         return future.result(timeout=self._patience)
-                if all(other.address != worker.address for other in self._seats.workers()):
+                if all(other.address != worker.address for other in self._slots.workers()):
                     return None
         except KilledWorker:
             return None
@@ -167,10 +167,10 @@ class Farm:
             if future is not None:
                 future.release()
 
-    def run(self, recipe: Recipe, seat: Seat, log: Path, progress: Progress) -> Outputs | None:
-        """As an executor would. None leaves the task to this machine, where its seat then is."""
-        name, lost, resent, resend = recipe.task.name, [], False, False
-        while worker := seat.worker:
+    def run(self, key: TaskKey, slot: Slot, log: Path, progress: Progress) -> Outputs | None:
+        """As an executor would. None leaves the task to this machine, where its slot then is."""
+        name, lost, resent, resend = key.task.name, [], False, False
+        while worker := slot.worker:
             packed = self._packed[name]
             if not self._upload(packed, again=resend):
                 break
@@ -184,7 +184,7 @@ class Farm:
                     self._warn(f"Worker {worker} was lost while it ran {name}, which is retried.")
             elif "refused" in reply:
                 why = "; ".join(reply["refused"])
-                self._refused[worker.address, digest(packed.parcel["toolchain"])] = f"{worker}: {why}"
+                self._refused[worker.address, digest(packed.remote_job["toolchain"])] = f"{worker}: {why}"
                 self._warn(f"Worker {worker} is refused: {why}.")
             elif "damaged" in reply and not resent:
                 self._warn(f"The {self.cache.name} has a damaged input of {name}. It is uploaded again.")
@@ -195,16 +195,16 @@ class Farm:
                 )
                 self._unfit.add(worker.address)
                 self._warn(f"Worker {worker} is left out. {cause}")
-            elif (outputs := self._receive(recipe, worker, reply, log)) is not None:
+            elif (outputs := self._receive(key, worker, reply, log)) is not None:
                 return outputs
             else:
                 break
-            seat.move()
-        if seat.worker:
-            seat.move(home=True)
+            slot.move()
+        if slot.worker:
+            slot.move(home=True)
         return None
 
-    def _receive(self, recipe: Recipe, worker: Worker, reply: Reply, log: Path) -> Outputs | None:
+    def _receive(self, key: TaskKey, worker: Worker, reply: Reply, log: Path) -> Outputs | None:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_bytes(reply["log"])
         if "os_error" in reply:
@@ -218,12 +218,12 @@ class Farm:
                 where = f"It ran on worker {worker}, which has only the files that the stage declares."
                 fix = f"{fix}\n{where}".strip()
             raise StageError(place, message, fix, explained)
-        record = {"version": RECORD_VERSION, "key": recipe.key, "outputs": reply["outputs"]}
-        outputs = outputs_of(record, recipe.key)
+        record = {"version": RECORD_VERSION, "key": key.digest, "outputs": reply["outputs"]}
+        outputs = outputs_of(record, key.digest)
         if outputs is not None and self.cache.fetch(outputs.values()):
             return outputs
         if self.cache.readable:
-            self._warn(f"The {self.cache.name} has a damaged output of {recipe.task.name}. It is built here.")
+            self._warn(f"The {self.cache.name} has a damaged output of {key.task.name}. It is built here.")
         return None
 
     def close(self) -> None:

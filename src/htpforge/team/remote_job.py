@@ -1,4 +1,4 @@
-"""Turns a task into a parcel: a job that a worker with no checkout can run, and the files that it takes."""
+"""Turns a task into a job that a worker with no checkout can run, and the files that it takes."""
 
 import io
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from htpforge.engine.execute.job import Job, make_job
-from htpforge.engine.keys.task_key import Recipe, Recipes
+from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 from htpforge.engine.store.content import ABSENT, EMPTY_FOLDER, Snapshot, encode_listing, sha256_of
 from htpforge.engine.store.store import Store
 from htpforge.pipeline.model import option_at, with_option
@@ -17,14 +17,14 @@ _OUTSIDE = ".outside"  # On a worker, holds the files from outside the repo, und
 _LARGEST_LIST = 1 << 24
 
 
-class Parcel(TypedDict):
+class RemoteJob(TypedDict):
     job: Job
     files: dict[str, str]  # Path from the worker's root -> ref. `job["staged"]` comes on top.
     toolchain: Toolchain
 
 
 class Packed(NamedTuple):
-    parcel: Parcel
+    remote_job: RemoteJob
     snapshots: list[Snapshot]  # Those of its files that are not in the store.
     bound: str  # Why no worker can run it, or "".
 
@@ -42,15 +42,15 @@ class Packed(NamedTuple):
 
 
 class _Packer:
-    def __init__(self, recipe: Recipe, recipes: Recipes) -> None:
-        self.recipe = recipe
-        self.task = recipe.task
-        self.plan = recipes.plan
-        self.sources = recipes.sources
-        self.workspace = recipes.sources.workspace
+    def __init__(self, key: TaskKey, keys: TaskKeys) -> None:
+        self.key = key
+        self.task = key.task
+        self.plan = keys.plan
+        self.sources = keys.sources
+        self.workspace = keys.sources.workspace
         self.toolchain = this_host(self.plan)
         self.sent: dict[str, Snapshot] = {}
-        self.seen: set[str] = set()  # The paths in `recipe.read` that are accounted for.
+        self.seen: set[str] = set()  # The paths in `key.read` that are accounted for.
 
     def _moved(self, path: str) -> str:
         """Where a path of this machine is on the worker."""
@@ -81,9 +81,9 @@ class _Packer:
                     self.toolchain["code"][label] = [path, sha256_of(snapshot.ref)]
 
     def _programs(self) -> set[str]:
-        """Those that the repo holds travel. Gives the labels that all have among the recipe's tools."""
+        """Those that the repo holds travel. Gives the labels that all have among the key's tools."""
         labels = set()
-        search = self.recipe.env.get("PATH")
+        search = self.key.env.get("PATH")
         for name in [*self.task.programs, *self.task.tools]:
             labels.add(os.path.basename(name) if os.path.isabs(name) else name)
             found = self.sources.program(name, search)
@@ -92,7 +92,7 @@ class _Packer:
             if found is None:
                 if "/" not in name:
                     self.toolchain["programs"][name] = ABSENT
-            elif found.path in self.recipe.read:
+            elif found.path in self.key.read:
                 self.seen.add(found.path)
                 if (beside or "/" in name) and not os.path.isabs(name) and self._is_inside(found.path):
                     self._send(found)
@@ -102,9 +102,9 @@ class _Packer:
 
     def _declared_tools(self, programs: set[str]) -> None:
         known = programs.union(*(self.plan.code[name]["packages"] for name in self.task.code))
-        declared = {name: found for name, found in self.recipe.tools.items() if name.rstrip("'") not in known}
+        declared = {name: found for name, found in self.key.tools.items() if name.rstrip("'") not in known}
         self.toolchain["declared"] = declared
-        for path, snapshot in self.recipe.read.items():
+        for path, snapshot in self.key.read.items():
             if f"sha256:{sha256_of(snapshot.ref)}" in declared.values():
                 self.seen.add(path)
                 if self._is_inside(path):
@@ -112,12 +112,12 @@ class _Packer:
 
     def _related(self) -> str:
         """Send the files that go with an input. If they would not be found there, say why."""
-        rest = [s for path, s in self.recipe.read.items() if path not in self.seen and s.ref != ABSENT]
+        rest = [s for path, s in self.key.read.items() if path not in self.seen and s.ref != ABSENT]
         folders = {os.fsencode(os.path.dirname(snapshot.path)) + b"/" for snapshot in rest}
         naming = [
             source
             for name in self.plan.stages[self.task.stage]["related"]
-            for source in self.recipe.sources.get(name, ())
+            for source in self.key.sources.get(name, ())
             if rest and not source.snapshot.ref.endswith("/")
         ]
         for snapshot in rest:
@@ -136,7 +136,7 @@ class _Packer:
         return self._moved(file) + f":{name}" * bool(name) if file else reference
 
     def _job(self, job: Job) -> Job:
-        for name, found in self.recipe.sources.items():
+        for name, found in self.key.sources.items():
             for given, source in zip(job["inputs"][name], found, strict=True):
                 given["files"][name] = moved = self._moved(source.path)
                 if source.path in job["known_as"]:
@@ -151,9 +151,9 @@ class _Packer:
         job["uses"], job["options"], job["sources"] = self._moved_reference(job["uses"]), options, {}
         return job
 
-    def pack(self, recipes: Recipes) -> Packed:
-        recipe = self.recipe
-        for source in [*(s for found in recipe.sources.values() for s in found), *recipe.path_options]:
+    def pack(self, keys: TaskKeys) -> Packed:
+        key = self.key
+        for source in [*(s for found in key.sources.values() for s in found), *key.path_options]:
             self._send(source.snapshot)
         self._code()
         self._declared_tools(self._programs())
@@ -166,10 +166,10 @@ class _Packer:
         files = {path: snapshot.ref for path, snapshot in sent.items()}
         if not self.plan.stages[self.task.stage]["uses"]:  # A command may read its needs from artifacts/.
             for need in (self.plan.tasks[name] for name in self.task.needs):
-                files |= {f"{need.folder}/{f}": recipes.ref(need.name, n) for n, f in need.outputs.items()}
-        job = self._job(make_job(recipe, recipes))
+                files |= {f"{need.folder}/{f}": keys.ref(need.name, n) for n, f in need.outputs.items()}
+        job = self._job(make_job(key, keys))
         return Packed({"job": job, "files": files, "toolchain": self.toolchain}, list(sent.values()), bound)
 
 
-def pack(recipe: Recipe, recipes: Recipes) -> Packed:
-    return _Packer(recipe, recipes).pack(recipes)
+def pack(key: TaskKey, keys: TaskKeys) -> Packed:
+    return _Packer(key, keys).pack(keys)

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from htpforge.engine.display import Result
-from htpforge.engine.keys.task_key import Recipe
+from htpforge.engine.keys.task_key import TaskKey
 from htpforge.engine.session import Session
 from htpforge.engine.store.store import Outputs
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Task
 from htpforge.team.cache import SharedCache
-from htpforge.team.prefetch import Survey, read_by
+from htpforge.team.prefetch import Prefetch, read_by
 from htpforge.team.settings import Settings
 
 if TYPE_CHECKING:
     from htpforge.team.farm import Farm
-    from htpforge.team.slots import Seat
+    from htpforge.team.slots import Slot
 
 FARM_THREADS = 256
 """How many tasks doit has under way on a farm, unless -n says otherwise. Most only wait for a worker."""
@@ -54,7 +54,7 @@ class TeamSession(Session):
         self._uploads = ThreadPoolExecutor(_UPLOADS)
         self._farm: Farm | None = None
         self._connecting = threading.Lock()
-        self._seats: dict[str, Seat] = {}
+        self._slots: dict[str, Slot] = {}
         self._waited: dict[str, float] = {}
         self._redone: set[str] = set()  # Keys whose files in the cache are in doubt.
 
@@ -65,12 +65,12 @@ class TeamSession(Session):
 
     @contextlib.contextmanager
     def running(self, selected: list[Task], *, locked: bool = False) -> Iterator[None]:
-        self.survey = Survey(self.judge, self.cache, selected, self._named)
+        self.prefetch = Prefetch(self.freshness, self.cache, selected, self._named)
         with super().running(selected, locked=locked):
             try:
                 if not self.force:
-                    self.survey.look_up(self.display.progress_of)
-                    self.survey.download_needed(self._warn)
+                    self.prefetch.look_up(self.display.progress_of)
+                    self.prefetch.download_needed(self._warn)
                 yield
                 self._uploads.shutdown()
             finally:
@@ -79,63 +79,63 @@ class TeamSession(Session):
                 if self._farm:
                     self._farm.close()
 
-    def _left(self, recipe: Recipe) -> Outputs | None:
+    def _left(self, key: TaskKey) -> Outputs | None:
         """A task's outputs, if they stay in the cache."""
-        outputs = self.survey.shared.get(recipe.task.name)
-        return outputs if outputs and self.survey.recipes.made[recipe.task.name].key == recipe.key else None
+        outputs = self.prefetch.shared.get(key.task.name)
+        return outputs if outputs and self.prefetch.keys.made[key.task.name].digest == key.digest else None
 
     def is_current(self, name: str) -> bool:
-        if name not in self.survey.shared:
+        if name not in self.prefetch.shared:
             return super().is_current(name)
         try:
-            recipe = self._recipe(self.plan.tasks[name], download=False)
-            if not (outputs := self._left(recipe)) or not self.survey.was_left(name):
+            key = self._key(self.plan.tasks[name], download=False)
+            if not (outputs := self._left(key)) or not self.prefetch.was_left(name):
                 return False
-            self.lock.check_outputs(recipe, outputs)
+            self.lock.check_outputs(key, outputs)
         except Exception:  # `build` reports it.
             return False
-        self._done(recipe, outputs, Result("up-to-date", "", 0.0))
+        self._done(key, outputs, Result("up-to-date", "", 0.0))
         return True
 
-    def _restore(self, recipe: Recipe) -> tuple[str, Outputs] | None:
-        if outputs := self._left(recipe):
-            self.artifacts.withdraw(recipe.task.folder)  # It is from another key.
-            self.display.elsewhere[recipe.task.name] = "(in the shared cache)"
+    def _restore(self, key: TaskKey) -> tuple[str, Outputs] | None:
+        if outputs := self._left(key):
+            self.artifacts.withdraw(key.task.folder)  # It is from another key.
+            self.display.elsewhere[key.task.name] = "(in the shared cache)"
             return "restored", outputs
-        self.survey.shared.pop(recipe.task.name, None)
-        if self._is_forced(recipe):
-            self._redone.add(recipe.key)
+        self.prefetch.shared.pop(key.task.name, None)
+        if self._is_forced(key):
+            self._redone.add(key.digest)
             return None
-        if found := super()._restore(recipe):
+        if found := super()._restore(key):
             return found
-        outputs = self.survey.record(recipe)
-        if outputs is not None and self.survey.download(recipe, outputs, self._warn):
-            return super()._restore(recipe)
+        outputs = self.prefetch.record(key)
+        if outputs is not None and self.prefetch.download(key, outputs, self._warn):
+            return super()._restore(key)
         return None
 
     def _bring_inputs(self, task: Task) -> None:
-        """The survey did not foresee that this task runs, as when the local store turns out damaged."""
+        """The prefetch did not foresee that this task runs, as when the local store turns out damaged."""
         with self._connecting:
-            for name in sorted(read_by(task, self.plan).intersection(self.survey.shared)):
-                recipe, outputs = self.recipes.made[name], self.survey.shared[name]
-                if not self.survey.download(recipe, outputs, self._warn):
+            for name in sorted(read_by(task, self.plan).intersection(self.prefetch.shared)):
+                key, outputs = self.keys.made[name], self.prefetch.shared[name]
+                if not self.prefetch.download(key, outputs, self._warn):
                     raise UserError(f"the outputs of {name} are no longer to be had.", "Run doit again.")
-                self.artifacts.publish(recipe.task, outputs)
-                del self.survey.shared[name]
+                self.artifacts.publish(key.task, outputs)
+                del self.prefetch.shared[name]
                 self.display.elsewhere.pop(name, None)
 
     def _stock(self, task: Task) -> None:
         """Uploads come from the store, which may have been pruned of what artifacts/ still has."""
-        for name, ref in self.recipes.outputs[task.name].items():
+        for name, ref in self.keys.outputs[task.name].items():
             if not self.store.has(ref):
                 with contextlib.suppress(OSError):
                     self.store.add(self.workspace.root / task.folder / task.outputs[name])
 
-    def _run(self, recipe: Recipe, reason: str) -> Outputs:
-        task = recipe.task
+    def _run(self, key: TaskKey, reason: str) -> Outputs:
+        task = key.task
         self._bring_inputs(task)
-        if not self.cache.settings.scheduler or recipe.frozen:
-            return super()._run(recipe, reason)
+        if not self.cache.settings.scheduler or key.frozen:
+            return super()._run(key, reason)
         for name in read_by(task, self.plan):
             self._stock(self.plan.tasks[name])
         asked = time.monotonic()
@@ -143,41 +143,41 @@ class TeamSession(Session):
             if self._farm is None:
                 from htpforge.team.farm import Farm
 
-                self._farm = Farm(self.cache, self.recipes, self._local_jobs, self._warn)
-        with self._farm.seat_for(recipe) as seat:
+                self._farm = Farm(self.cache, self.keys, self._local_jobs, self._warn)
+        with self._farm.slot_for(key) as slot:
             if self._stopping or self._over:
                 raise _StoppedError
-            self._seats[task.name], self._waited[task.name] = seat, time.monotonic() - asked
+            self._slots[task.name], self._waited[task.name] = slot, time.monotonic() - asked
             try:
-                return super()._run(recipe, f"{reason} (on {seat.worker.name})" if seat.worker else reason)
+                return super()._run(key, f"{reason} (on {slot.worker.name})" if slot.worker else reason)
             except Exception:
-                self._stopping = not self._keep_going  # Before the next task gets the seat.
+                self._stopping = not self._keep_going  # Before the next task gets the slot.
                 raise
 
-    def _execute(self, recipe: Recipe) -> Outputs:
-        name = recipe.task.name
-        if self._farm and name in self._seats:
+    def _execute(self, key: TaskKey) -> Outputs:
+        name = key.task.name
+        if self._farm and name in self._slots:
             log: Path = self.workspace.log_path(name)
-            outputs = self._farm.run(recipe, self._seats[name], log, self.display.progress_of(name))
+            outputs = self._farm.run(key, self._slots[name], log, self.display.progress_of(name))
             if outputs is not None:
                 return outputs
-        return super()._execute(recipe)
+        return super()._execute(key)
 
-    def _done(self, recipe: Recipe, outputs: Outputs, result: Result) -> None:
-        seconds = result.seconds - self._waited.get(recipe.task.name, 0)
-        super()._done(recipe, outputs, result._replace(seconds=seconds))
+    def _done(self, key: TaskKey, outputs: Outputs, result: Result) -> None:
+        seconds = result.seconds - self._waited.get(key.task.name, 0)
+        super()._done(key, outputs, result._replace(seconds=seconds))
         ran = result.status == "ran"
-        if self.cache.writable and not self._over and (ran or not self.survey.is_shared(recipe, outputs)):
-            self._uploads.submit(self._share, recipe, outputs, ran)
+        if self.cache.writable and not self._over and (ran or not self.prefetch.is_shared(key, outputs)):
+            self._uploads.submit(self._share, key, outputs, ran)
 
-    def _share(self, recipe: Recipe, outputs: Outputs, ran: bool) -> None:
+    def _share(self, key: TaskKey, outputs: Outputs, ran: bool) -> None:
         """Results from before the cache was set up, or from while it was down, go up too."""
-        if not ran and self.survey.record(recipe) is not None:
+        if not ran and self.prefetch.record(key) is not None:
             return
-        self._stock(recipe.task)
-        distrusted = recipe.key in self._redone or recipe.key in self.survey.damaged
-        if self.cache.write_record(recipe.key, outputs, recipe.task.stage, distrusted=distrusted):
-            self.survey.note_shared(recipe, outputs)
+        self._stock(key.task)
+        distrusted = key.digest in self._redone or key.digest in self.prefetch.damaged
+        if self.cache.write_record(key.digest, outputs, key.task.stage, distrusted=distrusted):
+            self.prefetch.note_shared(key, outputs)
 
     def _fail(self, task: Task, error: Exception, seconds: float) -> None:
         if isinstance(error, _StoppedError):

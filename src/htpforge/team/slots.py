@@ -27,7 +27,7 @@ Choose = Callable[[list[Worker]], list[Worker] | None]
 """Which of the present workers a task would take, or None for this machine. It may raise."""
 
 
-class Seats:
+class SlotPool:
     def __init__(self, look: Callable[[], list[Worker]], local: int) -> None:
         self._look = look
         self._local = local
@@ -76,29 +76,29 @@ class Seats:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def seat(self, rank: int, choose: Choose) -> Iterator["Seat"]:
-        seat = Seat(self, rank, choose)
+    def slot(self, rank: int, choose: Choose) -> Iterator["Slot"]:
+        slot = Slot(self, rank, choose)
         try:
-            yield seat
+            yield slot
         finally:
-            seat.leave()
+            slot.leave()
 
 
-class Seat:
+class Slot:
     """A task's place: a worker, or None for this machine."""
 
-    def __init__(self, seats: Seats, rank: int, choose: Choose) -> None:
-        self._seats, self._rank, self._choose = seats, rank, choose
+    def __init__(self, slots: SlotPool, rank: int, choose: Choose) -> None:
+        self._slots, self._rank, self._choose = slots, rank, choose
         self._held = False
         self.move()
 
     def move(self, *, home: bool = False) -> None:
         """Wait for another place, or with `home` for one on this machine."""
         self.leave()
-        self.worker = self._seats.take(self._rank, (lambda workers: None) if home else self._choose)
+        self.worker = self._slots.take(self._rank, (lambda workers: None) if home else self._choose)
         self._held = True
 
     def leave(self) -> None:
         if self._held:
             self._held = False
-            self._seats.give_back(self.worker)
+            self._slots.give_back(self.worker)

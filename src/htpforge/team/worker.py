@@ -1,4 +1,4 @@
-"""What a Dask worker does with a parcel: check its toolchain, fetch its files, run it, upload its outputs."""
+"""What a Dask worker does with a job: check its toolchain, fetch its files, run it, upload its outputs."""
 
 import contextlib
 import json
@@ -16,12 +16,12 @@ from htpforge.engine.store import maintenance
 from htpforge.engine.store.content import Hasher
 from htpforge.engine.store.store import NotStoredError, Store, remove
 from htpforge.team.cache import SharedCache
-from htpforge.team.remote_job import Parcel
+from htpforge.team.remote_job import RemoteJob
 from htpforge.team.secrets import scrub
 from htpforge.team.settings import Settings
 from htpforge.team.toolchain import differences
 
-PROTOCOL = 1
+PROTOCOL = 2
 TOPIC = "htpforge-progress"
 
 _POLL = 0.25
@@ -73,15 +73,17 @@ class _Bench:
             here, there = found.get(name, "absent"), wanted[name]
             yield f"its {name} differs" if "sha256:" in there else f"its {name} is {here}, not {there}"
 
-    def run(self, parcel: Parcel, settings: Settings, progress: Progress, gone: threading.Event) -> Reply:
-        job, toolchain = parcel["job"], parcel["toolchain"]
+    def run(
+        self, remote_job: RemoteJob, settings: Settings, progress: Progress, gone: threading.Event
+    ) -> Reply:
+        job, toolchain = remote_job["job"], remote_job["toolchain"]
         if refused := list(differences(toolchain, job["env"].get("PATH"), self.hasher)):
             return {"refused": refused}
         warnings: list[str] = []
         cache = SharedCache(settings, self.store, warnings.append)
-        if not cache.fetch([*parcel["files"].values(), *job["staged"].values()]):
+        if not cache.fetch([*remote_job["files"].values(), *job["staged"].values()]):
             return {"trouble": warnings[0]} if warnings else {"damaged": True}
-        for path, ref in parcel["files"].items():
+        for path, ref in remote_job["files"].items():
             self.store.copy_out(ref, self.root / path)
         if toolchain["declared"] and (refused := list(self._declared(job, toolchain["declared"]))):
             return {"refused": refused}
@@ -132,7 +134,7 @@ def _watched(worker: Any, key: str, bench: _Bench) -> Iterator[threading.Event]:
             bench.stop()
 
 
-def run_parcel(message: bytes) -> Reply:
+def run_remote_job(message: bytes) -> Reply:
     """Never raises: Dask would log the arguments, which may hold a secret."""
     from distributed import get_worker
 
@@ -153,7 +155,7 @@ def run_parcel(message: bytes) -> Reply:
             _local.bench = _Bench(folder)
         try:
             with _watched(worker, order["key"], _local.bench) as gone:
-                return _local.bench.run(order["parcel"], settings, progress, gone)
+                return _local.bench.run(order["remote_job"], settings, progress, gone)
         finally:
             _local.bench.clear()
     except NotStoredError:

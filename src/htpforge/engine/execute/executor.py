@@ -1,4 +1,4 @@
-"""Runs jobs on this machine: inputs out of the store, the stage under a keeper, outputs into the store."""
+"""Runs jobs on this machine: inputs out of the store, the stage under a fork server, outputs back in."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ from htpforge.pipeline.model import folder_of
 from htpforge.pipeline.stage_types import drop_bytecode
 
 if TYPE_CHECKING:
-    from htpforge.engine.execute.prestart import HeadStart
+    from htpforge.engine.execute.prestart import PrestartedServer
 
 # Outputs must not depend on the number of cores, the hash seed, the locale or the time zone.
 STAGE_ENVIRONMENT = {
@@ -62,7 +62,7 @@ class Executor(Protocol):
         """Stop all jobs, and return when nothing of them is left."""
 
 
-class Keeper:
+class ForkServer:
     def __init__(self, root: Path, held: list[int]) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-X", "utf8", "-m", "htpforge.engine.execute.forkserver", *map(str, held)],
@@ -81,7 +81,7 @@ class Keeper:
             self.process.stdin.flush()
 
     def run(self, order: dict[str, Any], progress: Progress) -> dict[str, Any]:
-        """All events of one stage, merged. There is no `exit` if the keeper itself has died."""
+        """All events of one stage, merged. There is no `exit` if the fork server itself has died."""
         assert self.process.stdout
         told: dict[str, Any] = {}
         self.send(order)
@@ -129,17 +129,17 @@ def _check_space(folder: Path) -> None:
 
 
 class LocalExecutor:
-    """`root` is the stages' working folder. Keepers inherit the descriptors in `held`, and so their locks."""
+    """Stages work in `root`. Fork servers inherit the descriptors in `held`, and their locks."""
 
     def __init__(
-        self, root: Path, store: Store, held: Iterable[int] = (), head_start: "HeadStart | None" = None
+        self, root: Path, store: Store, held: Iterable[int] = (), prestarted: "PrestartedServer | None" = None
     ) -> None:
         self.root = root
         self.store = store
         self._held = list(held)
-        self._head_start = head_start
-        self._keepers: list[Keeper] = []
-        self._idle: list[Keeper] = []
+        self._prestarted = prestarted
+        self._servers: list[ForkServer] = []
+        self._idle: list[ForkServer] = []
         self._lock = threading.Lock()
         self._closed = False
 
@@ -148,13 +148,13 @@ class LocalExecutor:
             if self._closed:
                 return {}
             if not self._idle:
-                early = self._head_start and self._head_start.take(set(order["libraries"]))
-                self._keepers.append(early or Keeper(self.root, self._held))
-                self._idle.append(self._keepers[-1])
-            keeper = self._idle.pop()
-        told = keeper.run(order, progress)
+                early = self._prestarted and self._prestarted.take(set(order["libraries"]))
+                self._servers.append(early or ForkServer(self.root, self._held))
+                self._idle.append(self._servers[-1])
+            server = self._idle.pop()
+        told = server.run(order, progress)
         if "exit" in told:
-            self._idle.append(keeper)
+            self._idle.append(server)
         return told
 
     def _shell(self, job: Job, outputs: dict[str, str]) -> str:
@@ -225,7 +225,7 @@ class LocalExecutor:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for keeper in self._keepers:
-            keeper.dismiss()
-        for keeper in self._keepers:
-            keeper.process.wait()
+        for server in self._servers:
+            server.dismiss()
+        for server in self._servers:
+            server.process.wait()

@@ -56,7 +56,7 @@ def _kill_all(group: int) -> None:
                 os.waitpid(-1, 0)
 
 
-class _Keeper:
+class _Server:
     def __init__(self, held: list[int]) -> None:
         self.events = os.dup(1)
         os.dup2(2, 1)  # Whatever an import prints must not be taken for an event.
@@ -162,5 +162,5 @@ if __name__ == "__main__":
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     keep_freed_memory()
     gc.set_threshold(_RARE_GC)
-    _Keeper([int(descriptor) for descriptor in sys.argv[1:]]).serve()
+    _Server([int(descriptor) for descriptor in sys.argv[1:]]).serve()
     os._exit(0)

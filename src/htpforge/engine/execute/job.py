@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from htpforge.engine.keys.task_key import Recipe, Recipes
+from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 from htpforge.engine.store.artifacts import WORK
 from htpforge.pipeline.model import Code, Link, Piece, Pointer, with_option
 
@@ -40,18 +40,18 @@ class Job(TypedDict):
     timeout: float | None
 
 
-def make_job(recipe: Recipe, recipes: Recipes) -> Job:
+def make_job(key: TaskKey, keys: TaskKeys) -> Job:
     """Outputs of other tasks are copied to a folder named after the key. So a stage cannot damage them, and
     a command that writes out an input's path gives the same bytes wherever and whenever it runs."""
-    task, plan, workspace = recipe.task, recipes.plan, recipes.sources.workspace
-    work = f"{WORK}/{recipe.key[:16]}"
+    task, plan, workspace = key.task, keys.plan, keys.sources.workspace
+    work = f"{WORK}/{key.digest[:16]}"
     staged: dict[str, str] = {}
     known_as: dict[str, str] = {}
 
     def given(link: Link, folder: str) -> Given:
         producer = plan.tasks[link["task"]]
         files = {name: f"{folder}/{producer.outputs[name]}" for name in link["outputs"]}
-        staged.update({path: recipes.ref(producer.name, name) for name, path in files.items()})
+        staged.update({path: keys.ref(producer.name, name) for name, path in files.items()})
         known_as[f"{folder}/"] = f"{producer.folder}/"
         companions = {
             type_: given(other, f"{folder}+{index}")
@@ -63,16 +63,16 @@ def make_job(recipe: Recipe, recipes: Recipes) -> Job:
         name: [given(link, f"{work}/{name}" + f".{i}" * (len(links) > 1)) for i, link in enumerate(links)]
         for name, links in task.links.items()
     }
-    for name, found in recipe.sources.items():
+    for name, found in key.sources.items():
         inputs[name] = [{"files": {name: s.path}, "axes": {}, "stage": "", "companions": {}} for s in found]
         known_as |= {source.path: source.label for source in found if "://" in source.label}
     options = task.options
-    for pointer, source in zip(task.paths, recipe.path_options, strict=True):
+    for pointer, source in zip(task.paths, key.path_options, strict=True):
         options = with_option(options, pointer, source.path)
     return {
         "version": JOB_VERSION,
         "task": task.name,
-        "key": recipe.key,
+        "key": key.digest,
         "uses": plan.stages[task.stage]["uses"],
         "command": task.command,
         "options": options,
@@ -82,11 +82,11 @@ def make_job(recipe: Recipe, recipes: Recipes) -> Job:
         "outputs": task.outputs,
         "work": work,
         "staged": staged,
-        "sources": {workspace.shown(path): snapshot.ref for path, snapshot in recipe.read.items()},
+        "sources": {workspace.shown(path): snapshot.ref for path, snapshot in key.read.items()},
         "known_as": known_as,
         "code": [plan.code[name] for name in task.code],
-        "tools": recipe.tools,
-        "env": recipe.env,
-        "provenance": recipe.provenance,
+        "tools": key.tools,
+        "env": key.env,
+        "provenance": key.provenance,
         "timeout": task.timeout,
     }

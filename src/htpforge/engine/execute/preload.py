@@ -1,4 +1,4 @@
-"""Imports that a keeper does once, for all the stages that it forks."""
+"""Imports that a fork server does once, for all the stages that it forks."""
 
 import contextlib
 import importlib

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from htpforge.engine.keys.sources import Sources
-from htpforge.engine.keys.task_key import Recipe, Recipes
+from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 from htpforge.engine.store.artifacts import Artifacts
 from htpforge.engine.store.store import Outputs, Store
 from htpforge.engine.store.workspace import Memory, Workspace
@@ -17,46 +17,46 @@ class Known(NamedTuple):
     faults: list[str]
 
 
-class Judge:
+class Freshness:
     """Only looks: it changes neither the store's content nor artifacts/."""
 
     def __init__(self, workspace: Workspace, plan: Plan, store: Store) -> None:
         self.plan = plan
         self.store = store
         self.memory = Memory(workspace)
-        self.recipes = Recipes(plan, Sources(workspace, self.memory))
+        self.keys = TaskKeys(plan, Sources(workspace, self.memory))
         self.artifacts = Artifacts(workspace.root, store, self.memory)
 
     def redo(self, task: str) -> str:
         """Why a task must run whatever the store has, or ""."""
         return self.memory.tasks.get(task, {}).get("redo", "")
 
-    def remembered(self, recipe: Recipe) -> Known | None:
+    def remembered(self, key: TaskKey) -> Known | None:
         """What this repo last had for the task, if that was for the same key."""
-        past = self.memory.tasks.get(recipe.task.name, {})
-        if past.get("key") != recipe.key:
+        past = self.memory.tasks.get(key.task.name, {})
+        if past.get("key") != key.digest:
             return None
-        return Known(past["outputs"], self.artifacts.faults(recipe.task, past["outputs"]))
+        return Known(past["outputs"], self.artifacts.faults(key.task, past["outputs"]))
 
-    def recorded(self, recipe: Recipe) -> Known | None:
-        outputs = self.store.read_record(recipe.key)
-        if outputs is None or outputs.keys() != recipe.task.outputs.keys():
+    def recorded(self, key: TaskKey) -> Known | None:
+        outputs = self.store.read_record(key.digest)
+        if outputs is None or outputs.keys() != key.task.outputs.keys():
             return None
-        return Known(outputs, self.artifacts.faults(recipe.task, outputs))
+        return Known(outputs, self.artifacts.faults(key.task, outputs))
 
-    def reason(self, recipe: Recipe, *, foreseen: bool = False) -> str:
+    def reason(self, key: TaskKey, *, foreseen: bool = False) -> str:
         """Why a task is not up to date. With `foreseen`, its upstream has yet to run, and it may be ""."""
         from htpforge.engine.keys.reasons import changes, some
 
-        past = self.memory.tasks.get(recipe.task.name, {})
+        past = self.memory.tasks.get(key.task.name, {})
         if past.get("redo"):
             return past["redo"]
-        found = changes(past["facts"], recipe, self.store, foreseen=foreseen) if "facts" in past else []
-        if past.get("failed") == recipe.key:
+        found = changes(past["facts"], key, self.store, foreseen=foreseen) if "facts" in past else []
+        if past.get("failed") == key.digest:
             found.append("it failed last time")
         elif "facts" not in past:
             found.append("never built")
         if not found and not foreseen:
-            known = self.remembered(recipe)
+            known = self.remembered(key)
             return some(known.faults) if known and known.faults else "its key changed"
         return "; ".join(found)

@@ -14,7 +14,7 @@ from htpforge.pipeline.model import ARTIFACTS, Task
 from htpforge.portable import portable
 
 if TYPE_CHECKING:
-    from htpforge.engine.keys.task_key import Recipe, Recipes
+    from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 
 FROZEN = "frozen"
 RECORD = "frozen.json"
@@ -29,11 +29,11 @@ def folder_of(task: Task) -> str:
     return FROZEN + task.folder.removeprefix(ARTIFACTS)
 
 
-def origin(recipe: "Recipe", recipes: "Recipes") -> dict[str, Entry]:
+def origin(key: "TaskKey", keys: "TaskKeys") -> dict[str, Entry]:
     """What a calibration is made from: the task and all upstream of it."""
     found = {}
-    for other in recipes.plan.upstream([recipe.task.name]):
-        entry = recipes.entry(other.name, recipe if other is recipe.task else None)
+    for other in keys.plan.upstream([key.task.name]):
+        entry = keys.entry(other.name, key if other is key.task else None)
         entry |= {"options": portable(entry["options"]), "needs": sorted(entry["needs"])}
         if entry["uses"] in _PREDICTABLE:
             del entry["outputs"]
@@ -41,9 +41,9 @@ def origin(recipe: "Recipe", recipes: "Recipes") -> dict[str, Entry]:
     return found
 
 
-def thaw(recipe: "Recipe", recipes: "Recipes") -> None:
+def thaw(key: "TaskKey", keys: "TaskKeys") -> None:
     """If the task is frozen, make its key that of the frozen files."""
-    task, root = recipe.task, recipes.sources.workspace.root
+    task, root = key.task, keys.sources.workspace.root
     folder = folder_of(task)
     if not (root / folder).is_dir():
         return
@@ -59,33 +59,31 @@ def thaw(recipe: "Recipe", recipes: "Recipes") -> None:
         isinstance(outputs, dict) and isinstance(made_from, dict) and all(map(_is_entry, made_from.values()))
     ):
         raise UserError(f"{folder}/{RECORD} is missing or damaged.", fix)
-    if lines := _changes(made_from, origin(recipe, recipes), recipes):
+    if lines := _changes(made_from, origin(key, keys), keys):
         raise UserError("\n  ".join([f"the calibration in {folder} is out of date:", *lines]), fix)
 
-    recipe.facts = {
-        fact: value for fact, value in recipe.facts.items() if fact.startswith(("uses", "output "))
-    }
-    recipe.tools = {}
+    key.facts = {fact: value for fact, value in key.facts.items() if fact.startswith(("uses", "output "))}
+    key.tools = {}
     for name, file in task.outputs.items():
-        snapshot = recipes.sources.snapshot(path := f"{folder}/{file}")
+        snapshot = keys.sources.snapshot(path := f"{folder}/{file}")
         if sha256_of(snapshot.ref) != outputs.get(name):
             raise UserError(f"{path} is missing or was edited (with Git LFS, run `git lfs pull`).", fix)
-        recipe.facts[f"frozen {file}"] = recipe.related[path] = recipe.note(snapshot)
-        recipe.frozen[name] = snapshot.path
+        key.facts[f"frozen {file}"] = key.related[path] = key.note(snapshot)
+        key.frozen[name] = snapshot.path
 
 
 def _is_entry(entry: Any) -> bool:
     return isinstance(entry, dict) and isinstance(entry.get("options", {}), dict)
 
 
-def _changes(old: dict[str, Entry], new: dict[str, Entry], recipes: "Recipes") -> list[str]:
+def _changes(old: dict[str, Entry], new: dict[str, Entry], keys: "TaskKeys") -> list[str]:
     lines = []
     for name, entry in new.items():
         if name not in old:
             lines.append(f"{name} was not upstream of it")
         elif entry != old[name]:
             # `htpforge status` looks ahead, to before the outputs of other stages are known.
-            parts = [part for part in _PARTS if part != "outputs" or name in recipes.outputs]
+            parts = [part for part in _PARTS if part != "outputs" or name in keys.outputs]
             lines += [f"{name}: {line}" for line in drift(_with_defaults(old[name], entry), entry, parts)]
     return lines
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from htpforge import __version__
 from htpforge.engine.keys.drift import CAUSES, Entry, drift, why_outputs_vary
-from htpforge.engine.keys.task_key import Recipe, Recipes, digest
+from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest
 from htpforge.engine.store.content import sha256_of
 from htpforge.engine.store.store import Outputs
 from htpforge.errors import UserError
@@ -55,15 +55,15 @@ def _damaged(cause: str) -> UserError:
 class Lock:
     """The lock during one run. It is either enforced or brought up to date, never both."""
 
-    def __init__(self, root: Path, recipes: Recipes, *, enforced: bool) -> None:
+    def __init__(self, root: Path, keys: TaskKeys, *, enforced: bool) -> None:
         self._root = root
-        self._recipes = recipes
+        self._keys = keys
         self._locked = read_lock(root) if enforced else None
 
-    def _entry(self, recipe: Recipe) -> Entry:
-        task = recipe.task
-        found = self._recipes.entry(task.name)
-        code = {fact: value for fact, value in recipe.facts.items() if fact.startswith("code ")}
+    def _entry(self, key: TaskKey) -> Entry:
+        task = key.task
+        found = self._keys.entry(task.name)
+        code = {fact: value for fact, value in key.facts.items() if fact.startswith("code ")}
         own = {"htpforge": __version__} if code and not task.command else {}
         entry = {
             "uses": found["uses"],
@@ -80,21 +80,21 @@ class Lock:
             return
         lines = [f"{task.name} is not in the lock" for task in selected if task.name not in self._locked]
         lines += [
-            f"{name} is not in the pipeline" for name in self._locked if name not in self._recipes.plan.tasks
+            f"{name} is not in the pipeline" for name in self._locked if name not in self._keys.plan.tasks
         ]
         if lines:
             raise UserError("\n  ".join([f"The pipeline has drifted from {LOCK}:", *lines]), _RENEW)
 
-    def check_causes(self, recipe: Recipe) -> None:
+    def check_causes(self, key: TaskKey) -> None:
         if self._locked is not None and (
-            lines := drift(self._locked[recipe.task.name], self._entry(recipe), CAUSES)
+            lines := drift(self._locked[key.task.name], self._entry(key), CAUSES)
         ):
             raise UserError("\n  ".join([f"it has drifted from {LOCK}:", *lines]), _RENEW)
 
-    def check_outputs(self, recipe: Recipe, outputs: Outputs) -> None:
+    def check_outputs(self, key: TaskKey, outputs: Outputs) -> None:
         if self._locked is None:
             return
-        locked, made = self._locked[recipe.task.name], {name: sha256_of(ref) for name, ref in outputs.items()}
+        locked, made = self._locked[key.task.name], {name: sha256_of(ref) for name, ref in outputs.items()}
         if lines := drift(locked, {"outputs": made}, ["outputs"]):
             cause = why_outputs_vary(locked)
             head = f"its outputs have drifted from {LOCK}, though its inputs and tools have not:"
@@ -102,22 +102,20 @@ class Lock:
 
     def update(self, selected: Iterable[Task], warn: Callable[[str], None]) -> None:
         """After a run in which all went well. Tasks that were not selected keep their entries."""
-        recipes, names = self._recipes, [task.name for task in selected]
-        if self._locked is not None or not all(name in recipes.outputs for name in names):
+        keys, names = self._keys, [task.name for task in selected]
+        if self._locked is not None or not all(name in keys.outputs for name in names):
             return
         # Making every entry would be a good part of a run with nothing to do.
-        memory, path = recipes.sources.memory, str(self._root / LOCK)
-        tasks = [recipes.plan.tasks[name] for name in names]
-        parts = [
-            [recipes.made[t.name].key, recipes.outputs[t.name], t.sources, t.options, t.env] for t in tasks
-        ]
-        built = digest([list(recipes.plan.tasks), names, parts])
+        memory, path = keys.sources.memory, str(self._root / LOCK)
+        tasks = [keys.plan.tasks[name] for name in names]
+        parts = [[keys.made[t.name].digest, keys.outputs[t.name], t.sources, t.options, t.env] for t in tasks]
+        built = digest([list(keys.plan.tasks), names, parts])
         try:
             if memory.lookups.get(LOCK) == [built, memory.hasher.snapshot(path).ref]:
                 return
             old = self._read_leniently(warn)
-            entries = old | {name: self._entry(recipes.made[name]) for name in names}
-            new = {name: entries[name] for name in recipes.plan.tasks if name in entries}
+            entries = old | {name: self._entry(keys.made[name]) for name in names}
+            new = {name: entries[name] for name in keys.plan.tasks if name in entries}
             if new != old:
                 write_json(self._root / LOCK, {"version": LOCK_VERSION, "tasks": new}, indent=2)
             memory.lookups[LOCK] = [built, memory.hasher.snapshot(path).ref]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from htpforge.engine.keys.task_key import UNKNOWN, Recipe, command_text
+from htpforge.engine.keys.task_key import UNKNOWN, TaskKey, command_text
 from htpforge.engine.store.store import NotStoredError, Store
 
 _UNSET = object()
@@ -61,11 +61,11 @@ def _folder(old: str, new: dict[str, str], store: Store) -> str:
     return "; ".join(f"{verb} {some(sorted(names))}" for verb, names in groups.items() if names)
 
 
-def _source(name: str, old: list[Any], new: list[Any], recipe: Recipe, store: Store) -> Iterator[str]:
+def _source(name: str, old: list[Any], new: list[Any], key: TaskKey, store: Store) -> Iterator[str]:
     if [label for label, _ in old] != [label for label, _ in new]:
         yield f"{name} {some([label for label, _ in old])} -> {some([label for label, _ in new])}"
         return
-    found = recipe.sources.get(name) or recipe.path_options
+    found = key.sources.get(name) or key.path_options
     for (_, was), (_, ref) in zip(old, new, strict=True):
         if was != ref:
             source = next(s for s in found if s.snapshot.ref == ref)
@@ -74,7 +74,7 @@ def _source(name: str, old: list[Any], new: list[Any], recipe: Recipe, store: St
             yield f"{source.label} changed" + (f" ({detail})" if detail else "")
 
 
-def _change(fact: str, old: Any, new: Any, recipe: Recipe, store: Store) -> Iterator[str]:
+def _change(fact: str, old: Any, new: Any, key: TaskKey, store: Store) -> Iterator[str]:
     kind, _, name = fact.partition(" ")
     if kind == "option":
         yield from _option(name, old, new)
@@ -89,26 +89,26 @@ def _change(fact: str, old: Any, new: Any, recipe: Recipe, store: Store) -> Iter
     elif kind == "command":
         yield _command(old, new)
     elif kind == "source":
-        yield from _source(name, old, new, recipe, store)
+        yield from _source(name, old, new, key, store)
     elif kind == "tool" and not new.startswith("sha256:"):
         yield f"{name} {old} -> {new}"
     elif kind == "input":
-        producers = list(dict.fromkeys(link["task"] for link in recipe.task.links[name]))
+        producers = list(dict.fromkeys(link["task"] for link in key.task.links[name]))
         yield f"input {name} changed (from {some(producers)})"
     elif kind == "needs":
         yield f"the outputs of {name} changed"
     elif kind == "provenance":
-        yield f"the provenance of {some([key for key in old | new if old.get(key) != new.get(key)])} changed"
+        yield f"the provenance of {some([task for task in old | new if old.get(task) != new.get(task)])} changed"
     else:
         yield f"{fact} changed"
 
 
-def changes(before: dict[str, Any], recipe: Recipe, store: Store, *, foreseen: bool = False) -> list[str]:
+def changes(before: dict[str, Any], key: TaskKey, store: Store, *, foreseen: bool = False) -> list[str]:
     """Each difference in a few words. `foreseen` leaves out what hangs on tasks that have yet to run."""
     found: list[str] = []
     code = []
-    for fact in recipe.facts | before:
-        old, new = before.get(fact, _UNSET), recipe.facts.get(fact, _UNSET)
+    for fact in key.facts | before:
+        old, new = before.get(fact, _UNSET), key.facts.get(fact, _UNSET)
         if not _differ(old, new):
             continue
         if foreseen and new is not _UNSET and (fact == "provenance" or f'"{UNKNOWN}"]' in json.dumps(new)):
@@ -116,7 +116,7 @@ def changes(before: dict[str, Any], recipe: Recipe, store: Store, *, foreseen: b
         if fact.startswith("code "):
             code.append(fact[5:].removeprefix("./"))
         else:
-            found += _change(fact, old, new, recipe, store)
+            found += _change(fact, old, new, key, store)
     if code:
         found.append(f"code changed ({some(code)})")
     specific = [reason for reason in found if not reason.startswith("the provenance")]

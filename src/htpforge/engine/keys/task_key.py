@@ -45,16 +45,16 @@ def digest(value: Any) -> str:
 
 
 @dataclass
-class Recipe:
+class TaskKey:
     """All that decides a task's outputs.
 
     facts: by `KIND NAME`, as in `option precision`. The key is their hash; two sets of them give the reasons.
     read:  every path that the task reads in place, as it was when it was hashed.
-    doubt: why the facts may be incomplete. Outputs made from such a recipe are not kept.
+    doubt: why the facts may be incomplete. Outputs made from such a key are not kept.
     """
 
     task: Task
-    key: str = ""
+    digest: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
     read: dict[str, Snapshot] = field(default_factory=dict)
     sources: dict[str, list[Source]] = field(default_factory=dict)
@@ -71,35 +71,33 @@ class Recipe:
         return snapshot.ref
 
 
-class Recipes:
-    """Makes the recipe of each task, once the outputs of those that it needs are in `outputs`."""
+class TaskKeys:
+    """Makes the key of each task, once the outputs of those that it needs are in `outputs`."""
 
     def __init__(self, plan: Plan, sources: Sources) -> None:
         self.plan = plan
         self.sources = sources
-        self.made: dict[str, Recipe] = {}
+        self.made: dict[str, TaskKey] = {}
         self.outputs: dict[str, Outputs] = {}
         self._types: dict[str, StageType] = {}
         self._tools: dict[str, Mapping[str, str | Path]] = {}
 
-    def of(self, task: Task, progress: Progress | None = None) -> Recipe:
+    def of(self, task: Task, progress: Progress | None = None) -> TaskKey:
         if task.name not in self.made:
-            recipe = Recipe(task)
-            self._code(recipe)
-            self._inputs(recipe, progress)
-            self._options(recipe, progress)
-            self._environment(recipe)
-            recipe.facts |= {f"output {name}": file for name, file in task.outputs.items()}
+            key = TaskKey(task)
+            self._code(key)
+            self._inputs(key, progress)
+            self._options(key, progress)
+            self._environment(key)
+            key.facts |= {f"output {name}": file for name, file in task.outputs.items()}
             if self.plan.stages[task.stage]["provenance"]:
                 entries = [self.entry(other.name) for other in self.plan.upstream(task.needs)]
-                recipe.provenance = {"name": self.plan.name, "tasks": entries}
-                recipe.facts["provenance"] = {"name": self.plan.name} | {
-                    e["name"]: digest(e) for e in entries
-                }
+                key.provenance = {"name": self.plan.name, "tasks": entries}
+                key.facts["provenance"] = {"name": self.plan.name} | {e["name"]: digest(e) for e in entries}
             if self.plan.stages[task.stage]["uses"] == FREEZABLE:
-                thaw(recipe, self)
-            recipe.key = digest([_KEY_VERSION, sorted(recipe.facts.items())])
-            self.made[task.name] = recipe
+                thaw(key, self)
+            key.digest = digest([_KEY_VERSION, sorted(key.facts.items())])
+            self.made[task.name] = key
         return self.made[task.name]
 
     def ref(self, task: str, output: str) -> str:
@@ -114,20 +112,20 @@ class Recipes:
             self._types[uses] = load_stage_type(self.sources.workspace.root, uses)
         return self._types[uses]
 
-    def _code(self, recipe: Recipe) -> None:
-        task = recipe.task
+    def _code(self, key: TaskKey) -> None:
+        task = key.task
         if uses := self.plan.stages[task.stage]["uses"]:
-            recipe.facts["uses"] = os.path.basename(uses) if os.path.isabs(uses) else uses.removeprefix("./")
+            key.facts["uses"] = os.path.basename(uses) if os.path.isabs(uses) else uses.removeprefix("./")
         else:
-            recipe.facts["command"] = task.command
+            key.facts["command"] = task.command
         for name in task.code:
             code = self.plan.code[name]
             for label, path in code["files"].items():
                 fact = f"code {label}"
-                while fact in recipe.facts and path not in recipe.read:  # Another file has this name.
+                while fact in key.facts and path not in key.read:  # Another file has this name.
                     fact += "'"
-                recipe.facts[fact] = sha256_of(recipe.note(self.sources.snapshot(path)))
-            recipe.tools |= code["packages"]
+                key.facts[fact] = sha256_of(key.note(self.sources.snapshot(path)))
+            key.tools |= code["packages"]
 
     def _link(self, link: Link) -> dict[str, Any]:
         files = self.plan.tasks[link["task"]].outputs
@@ -136,71 +134,68 @@ class Recipes:
         optional = {"axes": link["axes"], "stage": link["stage"], "companions": companions}
         return fact | {name: value for name, value in optional.items() if value}
 
-    def _inputs(self, recipe: Recipe, progress: Progress | None) -> None:
-        task, stage = recipe.task, self.plan.stages[recipe.task.stage]
+    def _inputs(self, key: TaskKey, progress: Progress | None) -> None:
+        task, stage = key.task, self.plan.stages[key.task.stage]
         for name, links in task.links.items():
-            recipe.facts[f"input {name}"] = [self._link(link) for link in links]
+            key.facts[f"input {name}"] = [self._link(link) for link in links]
         for name, written in task.sources.items():
             with placed(f"inputs.{name}"):
-                found = recipe.sources[name] = [self.sources.find(one, progress) for one in written]
+                found = key.sources[name] = [self.sources.find(one, progress) for one in written]
             # A command sees the path itself, and may well write it out. A stage type may use only its name.
-            recipe.facts[f"source {name}"] = [
-                [os.path.basename(s.path) if stage["uses"] else s.label, recipe.note(s.snapshot)]
-                for s in found
+            key.facts[f"source {name}"] = [
+                [os.path.basename(s.path) if stage["uses"] else s.label, key.note(s.snapshot)] for s in found
             ]
             for index, source in enumerate(found if name in stage["related"] else ()):
                 if not source.snapshot.ref.endswith("/"):
-                    self._related(recipe, name, index, source)
+                    self._related(key, name, index, source)
         if not stage["uses"]:  # A command can read what it needs straight from artifacts/.
             linked = {link["task"] for links in task.links.values() for link in links}
             for need in (name for name in task.needs if name not in linked):
                 files = self.plan.tasks[need].outputs
-                recipe.facts[f"needs {need}"] = [[file, self.ref(need, name)] for name, file in files.items()]
+                key.facts[f"needs {need}"] = [[file, self.ref(need, name)] for name, file in files.items()]
 
-    def _related(self, recipe: Recipe, name: str, index: int, source: Source) -> None:
+    def _related(self, key: TaskKey, name: str, index: int, source: Source) -> None:
         def ask(path: Path) -> list[Path]:
-            hook = self._type(recipe.task).inputs[name].related
+            hook = self._type(key.task).inputs[name].related
             return list(hook(path)) if hook else []
 
-        code = digest({fact: value for fact, value in recipe.facts.items() if fact.startswith("code ")})
+        code = digest({fact: value for fact, value in key.facts.items() if fact.startswith("code ")})
         try:
-            found = self.sources.related(source, f"{recipe.task.stage}.{name} {code}", ask)
+            found = self.sources.related(source, f"{key.task.stage}.{name} {code}", ask)
         except Exception as error:  # The stage itself will say better what is wrong with the file.
-            recipe.doubt = f"the files that go with {source.path} could not be listed: {error}"
-            recipe.facts[f"related {name}.{index}"] = UNKNOWN
+            key.doubt = f"the files that go with {source.path} could not be listed: {error}"
+            key.facts[f"related {name}.{index}"] = UNKNOWN
             return
-        refs = {relative: recipe.note(snapshot) for relative, snapshot in sorted(found.items())}
+        refs = {relative: key.note(snapshot) for relative, snapshot in sorted(found.items())}
         # A file that is named by its absolute path has no lasting place beside this one.
-        recipe.facts[f"related {name}.{index}"] = [
-            [os.path.basename(path), ref] for path, ref in refs.items()
-        ]
+        key.facts[f"related {name}.{index}"] = [[os.path.basename(path), ref] for path, ref in refs.items()]
         for relative, ref in refs.items():
             if ref != ABSENT:
                 folder, slash, _ = source.label.rpartition("/")
                 inside = os.path.basename(relative) if relative.startswith("..") else relative
-                recipe.related[folder + slash + inside] = ref
+                key.related[folder + slash + inside] = ref
 
-    def _options(self, recipe: Recipe, progress: Progress | None) -> None:
-        task = recipe.task
+    def _options(self, key: TaskKey, progress: Progress | None) -> None:
+        task = key.task
         options = task.options
         for pointer in task.paths:
             with placed(f"with.{dotted(pointer)}"):
                 source = self.sources.find(option_at(task.options, pointer), progress)
-            recipe.path_options.append(source)
+            key.path_options.append(source)
             name = os.path.basename(source.path)
             options = with_option(options, pointer, name)
-            recipe.facts[f"source {dotted(['with', *pointer])}"] = [[name, recipe.note(source.snapshot)]]
+            key.facts[f"source {dotted(['with', *pointer])}"] = [[name, key.note(source.snapshot)]]
         for pointer in task.functions:
             if os.path.isabs(reference := option_at(options, pointer)):
                 options = with_option(options, pointer, os.path.basename(reference))
-        recipe.facts |= {f"option {name}": value for name, value in options.items()}
+        key.facts |= {f"option {name}": value for name, value in options.items()}
 
-    def _environment(self, recipe: Recipe) -> None:
-        task = recipe.task
+    def _environment(self, key: TaskKey) -> None:
+        task = key.task
         for name, value in task.env.items():
-            recipe.env[name] = found = os.environ.get(name) if value is None else value
-            recipe.facts[f"env {name}"] = None if found is None else digest(found)  # It may be a secret.
-        search = recipe.env.get("PATH")
+            key.env[name] = found = os.environ.get(name) if value is None else value
+            key.facts[f"env {name}"] = None if found is None else digest(found)  # It may be a secret.
+        search = key.env.get("PATH")
         for name in [*task.programs, *task.tools]:
             found_tool = self.sources.program(name, search)
             if found_tool is None and name in task.tools:
@@ -210,16 +205,16 @@ class Recipes:
                     raise PlacedError("tools", f"the tool {name} is neither on PATH nor a file.", fix)
             if found_tool is not None and (name in task.tools or not found_tool.ref.endswith("/")):
                 label = os.path.basename(name) if os.path.isabs(name) else name
-                while label in recipe.tools and found_tool.path not in recipe.read:
+                while label in key.tools and found_tool.path not in key.read:
                     label += "'"
-                recipe.tools[label] = f"sha256:{sha256_of(recipe.note(found_tool))}"
+                key.tools[label] = f"sha256:{sha256_of(key.note(found_tool))}"
         if self.plan.stages[task.stage]["has_tools"]:
             for name, tool in self._declared_tools(task).items():
                 is_path = isinstance(tool, Path)
-                recipe.tools[name] = (
-                    f"sha256:{sha256_of(recipe.note(self.sources.snapshot(tool)))}" if is_path else str(tool)
+                key.tools[name] = (
+                    f"sha256:{sha256_of(key.note(self.sources.snapshot(tool)))}" if is_path else str(tool)
                 )
-        recipe.facts |= {f"tool {name}": version for name, version in recipe.tools.items()}
+        key.facts |= {f"tool {name}": version for name, version in key.tools.items()}
 
     def _declared_tools(self, task: Task) -> Mapping[str, str | Path]:
         """Asked anew in every run: the answer may hang on the environment, or on any file."""
@@ -231,12 +226,12 @@ class Recipes:
                 self._tools[question] = hook(json.loads(options)) if hook else {}
         return self._tools[question]
 
-    def entry(self, name: str, recipe: Recipe | None = None) -> dict[str, Any]:
-        """A task as provenance has it, once its recipe is made. `outputs` is empty until it is done."""
+    def entry(self, name: str, key: TaskKey | None = None) -> dict[str, Any]:
+        """A task as provenance has it, once its key is made. `outputs` is empty until it is done."""
         task = self.plan.tasks[name]
-        recipe = recipe or self.made.get(name) or Recipe(task)
+        key = key or self.made.get(name) or TaskKey(task)
         options = task.options
-        for pointer, source in zip(task.paths, recipe.path_options, strict=False):
+        for pointer, source in zip(task.paths, key.path_options, strict=False):
             options = with_option(options, pointer, source.label)
         inputs = {}
         for input_, links in task.links.items():
@@ -244,19 +239,19 @@ class Recipes:
                 for output in link["outputs"]:
                     parts = [input_, link["task"] * (len(links) > 1), output * (len(link["outputs"]) > 1)]
                     inputs["/".join(filter(None, parts))] = self.ref(link["task"], output)
-        for input_, found in recipe.sources.items():
+        for input_, found in key.sources.items():
             inputs |= {input_ + f"/{i}" * (len(found) > 1): s.snapshot.ref for i, s in enumerate(found)}
-        everything = [*(s for found in recipe.sources.values() for s in found), *recipe.path_options]
-        sources = {source.label: source.snapshot.ref for source in everything} | recipe.related
-        sources |= {fact[7:]: ref for fact, ref in recipe.facts.items() if fact.startswith("code ./")}
+        everything = [*(s for found in key.sources.values() for s in found), *key.path_options]
+        sources = {source.label: source.snapshot.ref for source in everything} | key.related
+        sources |= {fact[7:]: ref for fact, ref in key.facts.items() if fact.startswith("code ./")}
         return {
             "name": name,
             "stage": task.stage,
             "axes": task.axes,
-            "uses": recipe.facts.get("uses", "run"),
+            "uses": key.facts.get("uses", "run"),
             "needs": task.needs,
             "options": {"run": command_text(task.command)} if task.command else options,
-            "tools": dict(sorted(recipe.tools.items())),
+            "tools": dict(sorted(key.tools.items())),
             "sources": _hashes(dict(sorted(sources.items()))),
             "inputs": _hashes(inputs),
             "outputs": _hashes(self.outputs.get(name, {})),

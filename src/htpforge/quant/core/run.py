@@ -17,7 +17,7 @@ def no_progress(label: str, done: int, total: int) -> None:
     pass
 
 
-class Runner:
+class CpuSession:
     """Runs a net exactly as written, on one thread. It holds no buffers between runs, so many can be open."""
 
     def __init__(self, net: Net) -> None:
@@ -52,7 +52,7 @@ class Walker:
 
     def __init__(self, net: Net) -> None:
         self._net = net
-        self._runners = [Runner(net.part([node], filter(None, node.output))) for node in net.nodes]
+        self._sessions = [CpuSession(net.part([node], filter(None, node.output))) for node in net.nodes]
         last_use = {
             name: index for index, node in enumerate(net.nodes) for name in (*node.input, *node.output)
         }
@@ -66,8 +66,8 @@ class Walker:
         """About the most that a walk holds at once, taking each value for a float32."""
         net = self._net
         held = peak = sum(math.prod(net.shape(name)) for name in net.inputs)
-        for runner, spent in zip(self._runners, self._spent, strict=True):
-            held += sum(math.prod(net.shape(name)) for name in runner.outputs)
+        for session, spent in zip(self._sessions, self._spent, strict=True):
+            held += sum(math.prod(net.shape(name)) for name in session.outputs)
             peak = max(peak, held)
             held -= sum(math.prod(net.shape(name)) for name in spent)
         return 4 * peak
@@ -82,8 +82,8 @@ class Walker:
     ) -> Iterator[tuple[int, Tensors, Tensors]]:
         """For each node: its index, the tensors alive before it, and those that it makes."""
         live = dict(tensors)
-        for index in range(start, len(self._runners)):
-            made = self._runners[index](live)
+        for index in range(start, len(self._sessions)):
+            made = self._sessions[index](live)
             yield index, live, made
             live |= made
             for name in self._spent[index]:

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from htpforge.quant.core.net import Net
-from htpforge.quant.core.run import Runner
+from htpforge.quant.core.run import CpuSession
 from htpforge.samples.store import Split
 
 
@@ -24,7 +24,7 @@ class Stream:
     def advance(self, part: Net) -> None:
         """Run a part whose inputs are held, and hold its outputs."""
         if part.outputs:
-            run = Runner(part)
+            run = CpuSession(part)
             for values in zip(*map(self.read, part.inputs), range(self._count), strict=True):
                 for name, made in run(dict(zip(part.inputs, values, strict=False))).items():
                     self._append(name, made)

@@ -12,7 +12,7 @@ from htpforge.quant.core.assign import Grids, needed_range
 from htpforge.quant.core.grid import Grid
 from htpforge.quant.core.net import Net, edited
 from htpforge.quant.core.ranges import Measured
-from htpforge.quant.core.run import Runner, Tensors, Walker, decibels, energy
+from htpforge.quant.core.run import CpuSession, Tensors, Walker, decibels, energy
 from htpforge.quant.formats.equalized import read_factors
 from htpforge.quant.formats.qdq import from_qdq, is_quantized
 from htpforge.quant.measure.output_error import telling
@@ -46,7 +46,7 @@ class _Layer:
     node: NodeProto
     result: str  # the QDQ model's tensor before it is rounded
     grid: Grid | None
-    with_weights: Runner | None  # the node alone, with its quantized constants
+    with_weights: CpuSession | None  # the node alone, with its quantized constants
     reads: Mapping[str, str]  # for each input, the tensor that the QDQ model's node takes in its place
 
 
@@ -118,4 +118,4 @@ def _layer(exact: Net, rough: Net, grids: Grids, node: NodeProto, twin: NodeProt
         return _Layer(node, result, grid, None, reads)
     alone = exact.copy()
     alone.constants |= constants
-    return _Layer(node, result, grid, Runner(alone.part([edited(node, inputs)], node.output[:1])), reads)
+    return _Layer(node, result, grid, CpuSession(alone.part([edited(node, inputs)], node.output[:1])), reads)

@@ -14,7 +14,7 @@ RIVALS = 3  # the leading classes of a Softmax, whose logits count
 SURE = 6.0  # a Sigmoid's logit beyond which nothing changes
 
 
-class Judge:
+class OutputError:
     def __init__(self, net: Net) -> None:
         self._ends: dict[str, NodeProto | None] = {}
         floats = [name for name in net.outputs if net.is_activation(name)]

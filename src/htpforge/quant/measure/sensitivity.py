@@ -7,7 +7,7 @@ import numpy as np
 
 from htpforge.quant.core.net import Net
 from htpforge.quant.core.run import Progress, Tensors, Walker, no_progress
-from htpforge.quant.measure.output_error import Judge, typical_share
+from htpforge.quant.measure.output_error import OutputError, typical_share
 from htpforge.samples.store import Split
 
 Probe = tuple[int, Callable[[Tensors], Tensors]]
@@ -18,8 +18,8 @@ def noise_of(
     net: Net, probes: Mapping[str, Probe], samples: Split, progress: Progress = no_progress
 ) -> dict[str, float]:
     """For each probe, the noise that it alone causes, as a share of the signal of the worst output."""
-    judge = Judge(net)
-    walk = Walker(judge.view(net))
+    error = OutputError(net)
+    walk = Walker(error.view(net))
     at: dict[int, list[str]] = {}
     for name, (index, _) in probes.items():
         at.setdefault(index, []).append(name)
@@ -29,6 +29,6 @@ def noise_of(
         for index, live, _ in chain([(-1, feed, feed)], walk.steps(feed)):
             for name in at.get(index, ()):
                 actual = walk.finish(live | probes[name][1](live), index + 1)
-                energies[name].append(judge.energies(expected, actual))
+                energies[name].append(error.energies(expected, actual))
         progress("finding sensitive layers", number + 1, len(samples))
     return {name: typical_share(np.array(energies[name])) for name in probes}

@@ -8,11 +8,11 @@ from htpforge.api import OptionError
 from htpforge.quant.core import ops
 from htpforge.quant.core.grid import Grid
 from htpforge.quant.core.net import Net, attribute
-from htpforge.quant.core.run import Runner, Tensors
+from htpforge.quant.core.run import CpuSession, Tensors
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.measure.sensitivity import Probe, noise_of
 from htpforge.quant.search.recipes import Calibrator, Quantized
-from htpforge.quant.search.validation import Exam, Score
+from htpforge.quant.search.validation import ValidationScore, Validator
 
 PROBED_SAMPLES = 8
 TRIES = 6
@@ -28,7 +28,7 @@ def widen_to_target(
 
     def confirm(candidate: Quantized) -> float:
         if id(candidate) not in emulated:
-            emulated[id(candidate)] = search.exam.emulate(candidate, search.scores[id(candidate)])
+            emulated[id(candidate)] = search.validator.emulate(candidate, search.scores[id(candidate)])
         return emulated[id(candidate)]
 
     for candidate, noise in search.candidates(max_weight_bits):
@@ -65,14 +65,14 @@ class _Search:
     """Noise is a share of the signal's energy. That of separate roundings roughly adds up."""
 
     def __init__(self, calibrator: Calibrator, scheme: Scheme, target_db: float) -> None:
-        self.calibrator, self.net, self.scheme, self.exam = (
+        self.calibrator, self.net, self.scheme, self.validator = (
             calibrator,
             calibrator.net,
             scheme,
-            Exam(calibrator),
+            Validator(calibrator),
         )
         self.goal = _share(target_db)
-        self.scores: dict[int, Score] = {}
+        self.scores: dict[int, ValidationScore] = {}
         self.built: dict[frozenset[object], tuple[Quantized, float]] = {}
 
     def candidates(self, max_weight_bits: int) -> Iterator[tuple[Quantized, float]]:
@@ -128,13 +128,13 @@ class _Search:
                 f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
                 "16-bit weights."
             )
-            score = self.scores[id(candidate)] = self.exam.simulate(candidate)
+            score = self.scores[id(candidate)] = self.validator.simulate(candidate)
             self.built[key] = candidate, _share(score.assured_db)
         return self.built[key]
 
     def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:
         """Each probe's noise, scaled so that together they explain the noise that was really seen."""
-        samples = self.exam.telling(self.scores[id(candidate)], PROBED_SAMPLES)
+        samples = self.validator.telling(self.scores[id(candidate)], PROBED_SAMPLES)
         noise = noise_of(candidate.prepared.net, probes, samples, self.calibrator.progress)
         scale = max(total, 0) / (sum(noise.values()) or math.inf)
         return {name: value * scale for name, value in noise.items()}
@@ -149,7 +149,7 @@ class _Search:
         probes = {name: (-1, rounding(name, grids[name], dict)) for name in net.inputs if name in grids}
         for index, node in enumerate(net.nodes):
             for name in filter(grids.__contains__, node.output):
-                run = Runner(net.part([node], filter(None, node.output)))
+                run = CpuSession(net.part([node], filter(None, node.output)))
                 probes[name] = index, rounding(name, grids[name], run)
         return probes
 
@@ -161,7 +161,7 @@ class _Search:
             if ops.has_weights(net, node) and (grid := wide.grids.tensors.get(name := node.input[1])):
                 if name not in wide.inherited:  # the fitted ones are rounded already
                     net.constants[name] = grid.round(net.constants[name])
-                probes[name] = index, Runner(net.part([node], node.output))
+                probes[name] = index, CpuSession(net.part([node], node.output))
         return probes
 
 

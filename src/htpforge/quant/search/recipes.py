@@ -9,7 +9,7 @@ import numpy as np
 from htpforge.quant.core.assign import Grids, assign
 from htpforge.quant.core.net import Net
 from htpforge.quant.core.ranges import measure
-from htpforge.quant.core.run import Progress, Runner, decibels
+from htpforge.quant.core.run import CpuSession, Progress, decibels
 from htpforge.quant.core.scheme import Scheme
 from htpforge.quant.improve.biases import with_biases, with_biases_of_htp, with_means_kept
 from htpforge.quant.improve.channels import find_strands
@@ -17,7 +17,7 @@ from htpforge.quant.improve.clipping import aligned, clipped, histograms, with_h
 from htpforge.quant.improve.correct import correct
 from htpforge.quant.improve.equalize import Prepared, equalize
 from htpforge.quant.improve.smoothing import dense_layers, smoothed
-from htpforge.quant.measure.output_error import Judge, typical_share
+from htpforge.quant.measure.output_error import OutputError, typical_share
 from htpforge.quant.measure.sensitivity import noise_of
 from htpforge.quant.measure.simulate import simulated
 from htpforge.samples.store import Split, evenly_spaced
@@ -116,7 +116,7 @@ class Calibrator:
         """The few 8-bit HardSwish nodes that cause most of the error of them all."""
         net, grids = plain.net, Quantized.plain(plain).grids
         probes = {
-            node.name: (index, Runner(simulated(net.part([node], node.output), grids)))
+            node.name: (index, CpuSession(simulated(net.part([node], node.output), grids)))
             for index, node in enumerate(net.nodes)
             if node.op_type == "HardSwish"
             and plain.scheme.of(node).activations == 8
@@ -130,13 +130,13 @@ class Calibrator:
 
     def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:
         """The last candidate is the best as a rule, so another has to beat it by more than luck would."""
-        judge = Judge(self.net)
-        exact = Runner(judge.view(self.net))
-        runs = [Runner(simulated(judge.view(each.net), each.grids)) for each in candidates.values()]
+        error = OutputError(self.net)
+        exact = CpuSession(error.view(self.net))
+        runs = [CpuSession(simulated(error.view(each.net), each.grids)) for each in candidates.values()]
         energies = []
         for number, feed in enumerate(samples, 1):
             expected = exact(feed)
-            energies.append([judge.energies(expected, run(feed)) for run in runs])
+            energies.append([error.energies(expected, run(feed)) for run in runs])
             self.progress("comparing candidates", number, len(samples))
         by_candidate = zip(candidates, np.swapaxes(energies, 0, 1), strict=True)
         scores = {name: decibels(1, typical_share(each)) for name, each in by_candidate}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from htpforge.qnn.lowering import lower
-from htpforge.quant.core.run import Runner, Tensors, decibels, energy
+from htpforge.quant.core.run import CpuSession, Tensors, decibels, energy
 from htpforge.quant.formats.export import to_qdq
 from htpforge.quant.measure.simulate import simulated
 from htpforge.quant.search.recipes import Calibrator, Quantized
@@ -25,7 +25,7 @@ MARGIN_SAMPLES = 24  # with more, that least margin falls as their square root
 
 
 @dataclass(frozen=True)
-class Score:
+class ValidationScore:
     """`energies` has the signal and the noise of each output, as [sample, 2, output]."""
 
     energies: np.ndarray
@@ -48,9 +48,9 @@ class Score:
         return min(*map(decibels, signal.mean(0), bound), self.checked_db)
 
 
-class Exam:
+class Validator:
     def __init__(self, calibrator: Calibrator) -> None:
-        self._calibrator, self._exact = calibrator, Runner(calibrator.net)
+        self._calibrator, self._exact = calibrator, CpuSession(calibrator.net)
         self._samples = calibrator.samples.spread(SIMULATED_SAMPLES)
         spare = set(calibrator.spare.files)
         unseen = [index for index, file in enumerate(self._samples.files) if file in spare]
@@ -59,13 +59,13 @@ class Exam:
         self._checked = [unseen[i] for i in evenly_spaced(len(unseen), most)]
         self._checked += [fitted[i] for i in evenly_spaced(len(fitted), max(least - len(unseen), 0))]
 
-    def simulate(self, candidate: Quantized) -> Score:
-        run = Runner(simulated(candidate.net, candidate.grids))
+    def simulate(self, candidate: Quantized) -> ValidationScore:
+        run = CpuSession(simulated(candidate.net, candidate.grids))
         energies = self._energies(self._samples, map(run, self._samples), "simulating")
         checked = list(self._checked)
         if len(self._samples) > 2 * len(checked):  # Among so few, the worst would weigh too much.
             checked.remove(max(checked, key=_harm(energies).__getitem__))
-        score = Score(energies, checked)
+        score = ValidationScore(energies, checked)
         print(
             f"In simulation, {len(energies)} calibration samples give {score.overall_db:.1f} dB, and the "
             f"{len(checked)} for the check {score.checked_db:.1f} dB. "
@@ -73,7 +73,7 @@ class Exam:
         )
         return score
 
-    def emulate(self, candidate: Quantized, score: Score) -> float:
+    def emulate(self, candidate: Quantized, score: ValidationScore) -> float:
         """The emulator's figure, or the overall one less the emulator's usual loss if that is lower."""
         feeds = self._samples.pick(score.checked)
         self._calibrator.progress("confirming on the emulator", 0, len(feeds))
@@ -86,7 +86,7 @@ class Exam:
         print(f"On the emulator they give {emulated_db:.1f} dB, which suggests {overall_db:.1f} dB for all.")
         return min(emulated_db, overall_db)
 
-    def telling(self, score: Score, count: int) -> Split:
+    def telling(self, score: ValidationScore, count: int) -> Split:
         """Samples to find sensitive layers on: half of them the worst, which make most of the error."""
         ranked = np.argsort(-_harm(score.energies), kind="stable").tolist()
         worst, rest = ranked[: count // 2], ranked[count // 2 :]
