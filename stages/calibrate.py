@@ -54,6 +54,9 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
     packages=["numpy", "onnx", "onnxruntime"],
     tools=_tools,
     check=_check,
+    freezable=True,
+    predictable=True,
+    why_varies="Calibration differs between kinds of CPU. `htpforge freeze` keeps one in the repo.",
 )
 def calibrate(context: Context) -> None:
     import onnx

@@ -26,6 +26,7 @@ from htpforge.schemas import load
     packages=["onnx", "onnxruntime", WHEEL],
     tools=lambda options: library_tools(options.get("sdk")),
     check=check_target,
+    deliverable=True,
 )
 def htp_compile(ctx: Context) -> None:
     from htpforge.qnn.compile.binary import build_binary

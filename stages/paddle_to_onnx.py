@@ -10,6 +10,7 @@ from htpforge.schemas import load
     outputs={"model": Output("model.onnx", "onnx")},
     options=load("stages/paddle_to_onnx"),
     packages=["numpy", "onnx"],
+    predictable=True,
 )
 def paddle_to_onnx(context: Context) -> None:
     from htpforge.paddle.convert import convert

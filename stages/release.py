@@ -18,6 +18,8 @@ from htpforge.schemas import load
     packages=["jinja2"],
     gathers_all=True,
     provenance=True,
+    deliverable=True,
+    why_varies="The pipeline's name or a stage's needs may have changed. `htpforge diff` compares bundles.",
 )
 def release(ctx: Context) -> None:
     from htpforge.release.bundle import Verified, json_bytes, write_bundle

@@ -14,6 +14,7 @@ from htpforge.schemas import load
     outputs={"samples": Output("samples", "samples")},
     options=load("stages/samples"),
     packages=["numpy", "pillow"],
+    predictable=True,
 )
 def samples(ctx: Context) -> None:
     from htpforge.samples.collect import collect

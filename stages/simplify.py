@@ -17,6 +17,7 @@ def external_data(model: Path) -> list[Path]:
     outputs={"model": Output("model.onnx", "static_onnx")},
     options=load("stages/simplify"),
     packages=["numpy", "onnx", "onnx-ir", "onnxruntime"],
+    predictable=True,
 )
 def simplify(context: Context) -> None:
     from htpforge.graph.simplify import simplify

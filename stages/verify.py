@@ -32,6 +32,8 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
     tools=lambda options: library_tools(options.get("sdk")),
     check=check,
     gate=True,
+    deliverable=True,
+    why_varies="The figures' last digits differ between kinds of CPU. Name the compile stage to stop there.",
 )
 def verify(ctx: Context) -> None:
     from htpforge.runners.emulator import Emulator

@@ -1,13 +1,15 @@
 """How a stage type is declared, and what it is handed when it runs."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from htpforge.errors import UserError
+from htpforge.errors import BuildWarning, UserError
 
 Options = dict[str, Any]
+Progress = Callable[[str, int, int], None]
 
 NOTE = "htpforge-note: "
 """Starts the line of a log that the build's summary shows."""
@@ -51,6 +53,8 @@ class Output:
     each: a task that gathers writes one for each gathered variant. Output `wrapper`, file `model_ctx.onnx`,
           becomes `wrapper.320`, file `model_ctx.320.onnx`.
     when: given the options, says whether the stage writes it at all.
+    refers_to: other outputs that this file names, such as a model's weights. They lie beside it wherever it
+          is an input, but are not among that input's `files`.
 
     `{name}` in `file` stands for the pipeline's name.
     """
@@ -59,6 +63,7 @@ class Output:
     type: str | None = None
     each: bool = False
     when: Callable[[Options], bool] | None = None
+    refers_to: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ class Planned:
     options: Mapping[str, Any]
 
 
-def _no_progress(label: str, done: int, total: int) -> None:
+def no_progress(label: str, done: int, total: int) -> None:
     pass
 
 
@@ -115,11 +120,15 @@ class Context:
     options: Options
     outputs: Mapping[str, Path]
     provenance: Mapping[str, Any] = field(default_factory=dict)
-    progress: Callable[[str, int, int], None] = _no_progress
+    progress: Progress = no_progress
 
     def note(self, text: str) -> None:
         """Give the task one short line, such as its main figure, in the build's summary."""
         print(NOTE + " ".join(text.split()))
+
+    def warn(self, text: str) -> None:
+        """Tell the user of something that does not stop the build, whenever this result is used."""
+        warnings.warn(text, BuildWarning, stacklevel=2)
 
     @property
     def inputs(self) -> dict[str, Path]:
@@ -141,6 +150,10 @@ class StageType:
     gathers_all: bool
     provenance: bool
     gate: bool
+    deliverable: bool
+    freezable: bool
+    predictable: bool
+    why_varies: str
 
 
 def stage(
@@ -154,6 +167,10 @@ def stage(
     gathers_all: bool = False,
     provenance: bool = False,
     gate: bool = False,
+    deliverable: bool = False,
+    freezable: bool = False,
+    predictable: bool = False,
+    why_varies: str = "",
 ) -> Callable[[Callable[[Context], None]], StageType]:
     """Declare a stage type.
 
@@ -165,12 +182,11 @@ def stage(
     gathers_all: one task takes every variant of every stage in `needs`.
     provenance:  fill `Context.provenance`, and put it in the key.
     gate:        it vouches for its inputs. When it fails, its earlier outputs and the release are removed.
+    deliverable: its outputs are what a build is for, so they are never left in the shared cache.
+    freezable:   `htpforge freeze` may keep its outputs in the repo.
+    predictable: its options and sources decide its outputs but for the last bits, which `frozen/` ignores.
+    why_varies:  the likely reason if its outputs differ between two machines.
     """
     schema = options or {"type": "object", "additionalProperties": False}
-
-    def declare(run: Callable[[Context], None]) -> StageType:
-        return StageType(
-            run, inputs or {}, outputs, schema, tuple(packages), tools, check, gathers_all, provenance, gate
-        )
-
-    return declare
+    traits = gathers_all, provenance, gate, deliverable, freezable, predictable, why_varies
+    return lambda run: StageType(run, inputs or {}, outputs, schema, tuple(packages), tools, check, *traits)

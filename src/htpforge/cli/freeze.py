@@ -30,9 +30,7 @@ def run(args: argparse.Namespace) -> None:
     workspace = Workspace(Path.cwd())
     plan = workspace.plan(dict(word.split("=", 1) for word in args.words if "=" in word))
     named = [plan.tasks[name] for word in args.words if "=" not in word for name in plan.match(word)]
-    tasks = [
-        task for task in named or plan.tasks.values() if plan.stages[task.stage]["uses"] == frozen.FREEZABLE
-    ]
+    tasks = [task for task in named or plan.tasks.values() if plan.stages[task.stage]["freezable"]]
     if not tasks or len(tasks) < len(named):
         raise UserError("Only a stage with `uses: calibrate` can be frozen.", "`doit list` shows the stages.")
     freshness = Freshness(workspace, plan, Store(workspace.store_folder))
@@ -56,7 +54,7 @@ def _freeze(root: Path, task: Task, keys: TaskKeys) -> None:
         attributes.write_text(
             "# The hashes must survive a checkout on any system.\n* -text\n", encoding="utf-8"
         )
-    outputs = {name: sha256_of(ref) for name, ref in keys.outputs[task.name].items()}
+    outputs = {name: sha256_of(ref) for name, ref in keys.done[task.name].outputs.items()}
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         (fresh := Path(scratch, "fresh")).mkdir()
         for name, file in task.outputs.items():
@@ -64,5 +62,5 @@ def _freeze(root: Path, task: Task, keys: TaskKeys) -> None:
                 raise UserError(f"{task.folder}/{file} changed meanwhile.", "Run doit, and freeze again.")
         origin = frozen.origin(keys.made[task.name], keys)
         record = {"version": frozen.FROZEN_VERSION, "outputs": outputs, "made_from": origin}
-        write_json(fresh / frozen.RECORD, record, indent=2)
+        write_json(fresh / frozen.RECORD, record | {"warnings": keys.done[task.name].warnings}, indent=2)
         fresh.rename(target)

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Building in {copy}, with an empty store.", flush=True)
         _build(copy, ["-n", str(args.n * (args.n > 1)), *settings, *(names if targets or bundle else ())])
         parts = [part for part in CAUSES if not (bundle and part in _NOT_IN_A_BUNDLE)]
-        return _compare({name: expected[name] for name in names}, read_lock(copy), parts, reference)
+        return _compare({name: expected[name] for name in names}, read_lock(copy), parts, reference, plan)
     finally:
         if args.keep:
             print(f"The other build is kept in {scratch}.")
@@ -98,7 +98,7 @@ def _build(root: Path, words: list[str]) -> None:
 
 
 def _compare(
-    expected: Mapping[str, Entry], built: Mapping[str, Entry], parts: list[str], reference: str
+    expected: Mapping[str, Entry], built: Mapping[str, Entry], parts: list[str], reference: str, plan: Plan
 ) -> int:
     print()
     earlier: list[str] = []
@@ -118,7 +118,8 @@ def _compare(
                     "What else differs, up to there:", *earlier, *(f"{name}: {c}" for c in causes), sep="\n  "
                 )
             else:
-                print(f"Its inputs and tools are the same. {why_outputs_vary(new)}")
+                cause = why_outputs_vary(plan.stages[plan.tasks[name].stage])
+                print(f"Its inputs and tools are the same. {cause}")
             return 1
         earlier += [f"{name}: {cause}" for cause in causes]
     if earlier:

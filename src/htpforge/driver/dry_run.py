@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from htpforge.engine.keys.freshness import Freshness
-from htpforge.engine.keys.reasons import some
 from htpforge.engine.keys.sources import NotDownloadedError
-from htpforge.errors import UserError
+from htpforge.errors import UserError, some
 from htpforge.pipeline.model import Task
 from htpforge.team.settings import read_settings
 
@@ -26,7 +25,7 @@ def _foresee(freshness: Freshness, task: Task, coming: dict[str, str]) -> tuple[
     read = [link["task"] for link in task.all_links()] + ([] if stage["uses"] else task.needs)
     if stage["provenance"]:
         read = [other.name for other in freshness.plan.upstream(task.needs)]
-    if pending := [name for name in dict.fromkeys(read) if name not in keys.outputs]:
+    if pending := [name for name in dict.fromkeys(read) if name not in keys.done]:
         reason = freshness.reason(key, foreseen=True)
         return ("run", reason) if reason else ("wait", f"only if the outputs of {some(pending)} change")
     if not freshness.redo(task.name):
@@ -34,10 +33,10 @@ def _foresee(freshness: Freshness, task: Task, coming: dict[str, str]) -> tuple[
         if known is None or known.faults:
             known = freshness.recorded(key)
         if known and not known.faults:
-            keys.outputs[task.name] = known.outputs
+            keys.done[task.name] = known.record
             return UP_TO_DATE, ""
-        if known and all(freshness.store.has(ref) for ref in known.outputs.values()):
-            keys.outputs[task.name] = known.outputs
+        if known and all(freshness.store.has(ref) for ref in known.record.outputs.values()):
+            keys.done[task.name] = known.record
             return "restore", freshness.reason(key)
     if (twin := coming.setdefault(key.digest, task.name)) != task.name:
         return "restore", f"{freshness.reason(key)}; the same work as {twin}"
@@ -56,7 +55,7 @@ def forecast(freshness: Freshness, tasks: Iterable[Task]) -> Iterator[Forecast]:
         try:
             if task.name in shared:
                 freshness.keys.of(task)
-                freshness.keys.outputs[task.name], reason = shared[task.name]
+                freshness.keys.done[task.name], reason = shared[task.name]
                 action = "restore" if reason else UP_TO_DATE
             else:
                 action, reason = _foresee(freshness, task, coming)

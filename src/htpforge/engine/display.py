@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from htpforge.api import NOTE
+from htpforge.errors import some
 from htpforge.pipeline.model import ARTIFACTS, Task
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Result(NamedTuple):
     status: str  # ran, restored, up-to-date, failed or blocked.
     reason: str
     seconds: float
+    warnings: Sequence[str] = ()
 
 
 def _tail(log: Path, count: int) -> list[str]:
@@ -150,8 +152,13 @@ class Display:
                 f"{task.name:<{width}}  {result.status:<8} {result.seconds:6.1f} s  {where}".rstrip()
             )
         if self.withdrawn:
-            more = f" and {len(self.withdrawn) - 5} more" if len(self.withdrawn) > 5 else ""
-            lines.append(f"Removed, as no longer current: {', '.join(self.withdrawn[:5])}{more}.")
+            lines.append(f"Removed, as no longer current: {some(self.withdrawn, 5)}.")
+        warned: dict[str, list[str]] = {}
+        for task, result in results:
+            for text in result.warnings:
+                warned.setdefault(text, []).append(task.name)
+        for text, names in warned.items():
+            self.warn(f"warning: {some(names)}: {text}")
         counts = Counter(result.status for _, result in results)
         order = ("ran", "restored", "up-to-date", "failed", "blocked")
         tally = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import threading
 import time
@@ -14,7 +15,7 @@ from htpforge.engine.keys.freshness import Freshness
 from htpforge.engine.keys.lockfile import LOCK, Lock
 from htpforge.engine.keys.sources import NotDownloadedError
 from htpforge.engine.keys.task_key import PlacedError, TaskKey
-from htpforge.engine.store.store import NotStoredError, Outputs, Store
+from htpforge.engine.store.store import NotStoredError, Record, Store
 from htpforge.engine.store.workspace import Workspace
 from htpforge.errors import UserError
 from htpforge.pipeline.files import sweep_partials, write_json
@@ -92,13 +93,13 @@ class Session:
         try:
             key = self._key(self.plan.tasks[name], download=False)
             if known := self.freshness.remembered(key):
-                self.lock.check_outputs(key, known.outputs)
+                self.lock.check_outputs(key, known.record.outputs)
         except Exception:
             return False
         if known is None or known.faults:
             return False
         self.store.touch(key.digest)
-        self._done(key, known.outputs, Result("up-to-date", "", 0.0))
+        self._done(key, known.record, Result("up-to-date", "", 0.0))
         return True
 
     def build(self, name: str) -> bool:
@@ -109,10 +110,10 @@ class Session:
             key = self._key(task, download=True)
             reason = "forced" if self.force else self.freshness.reason(key)
             with self.store.claim(key.digest, lambda: self.display.waiting(name)):
-                status, outputs = self._restore(key) or ("ran", self._run(key, reason))
-            self.lock.check_outputs(key, outputs)
+                status, record = self._restore(key) or ("ran", self._run(key, reason))
+            self.lock.check_outputs(key, record.outputs)
             reason = "" if status == "up-to-date" else reason
-            self._done(key, outputs, Result(status, reason, time.monotonic() - started))
+            self._done(key, record, Result(status, reason, time.monotonic() - started))
             return True
         except Exception as error:
             if not self._over:
@@ -128,7 +129,7 @@ class Session:
     def _is_forced(self, key: TaskKey) -> bool:
         return (self.force or bool(self.freshness.redo(key.task.name))) and key.digest not in self._built
 
-    def _restore(self, key: TaskKey) -> tuple[str, Outputs] | None:
+    def _restore(self, key: TaskKey) -> tuple[str, Record] | None:
         known = None if self._is_forced(key) else self.freshness.recorded(key)
         if known is None:
             return None
@@ -138,25 +139,23 @@ class Session:
             fact[7:]: file for fact, file in past.get("facts", {}).items() if fact.startswith("output ")
         }
         if not known.faults and renamed in ({}, key.task.outputs):
-            return "up-to-date", known.outputs
+            return "up-to-date", known.record
         try:
-            self.artifacts.publish(key.task, known.outputs)
+            self.artifacts.publish(key.task, known.record.outputs)
         except NotStoredError:
             return None
-        return "restored", known.outputs
+        return "restored", known.record
 
-    def _open_executor(self) -> "Executor":
-        from htpforge.engine.execute.executor import LocalExecutor
-
-        return LocalExecutor(self.workspace.root, self.store, [self._repo_lock], self._prestarted)
-
-    def _execute(self, key: TaskKey) -> Outputs:
+    def _execute(self, key: TaskKey) -> Record:
+        from htpforge.engine.execute.executor import Executor
         from htpforge.engine.execute.job import make_job
 
         with self._starting:
             if self._over:
                 raise UserError("interrupted.")
-            self._executor = executor = self._executor or self._open_executor()
+            self._executor = executor = self._executor or Executor(
+                self.workspace.root, self.store, [self._repo_lock], self._prestarted
+            )
         name = key.task.name
         job, log = make_job(key, self.keys), self.workspace.log_path(name)
         try:
@@ -169,7 +168,7 @@ class Session:
         """The store has lost an input of this task. Take it back from artifacts/, where it was up to date."""
         for link in task.all_links():
             producer = self.plan.tasks[link["task"]]
-            for output in link["outputs"]:
+            for output in link["outputs"] + link["beside"]:
                 path = self.workspace.root / producer.folder / producer.outputs[output]
                 if not path.exists() or self.store.add(path) != self.keys.ref(producer.name, output):
                     raise UserError(
@@ -180,7 +179,7 @@ class Session:
         """Refuse a result that may have been made from anything but what its key says."""
         changed = [path for path, snapshot in key.read.items() if not snapshot.still_holds(self.store.linked)]
         for need in (fact[6:] for fact in key.facts if fact.startswith("needs ")):
-            if self.artifacts.faults(self.plan.tasks[need], self.keys.outputs[need]):
+            if self.artifacts.faults(self.plan.tasks[need], self.keys.done[need].outputs):
                 changed.append(self.plan.tasks[need].folder)
         if changed:
             message = (
@@ -190,29 +189,32 @@ class Session:
         if key.doubt:
             raise UserError(f"{key.doubt}.", "The result was not kept, since it could go stale.")
 
-    def _run(self, key: TaskKey, reason: str) -> Outputs:
+    def _run(self, key: TaskKey, reason: str) -> Record:
         task = key.task
         self.display.started(task.name, reason)
         if self._is_forced(key):  # What was recorded is in doubt until this run has succeeded.
             self.store.drop_record(key.digest)
             self.memory.update(task.name, {"redo": "its forced run did not finish"})
-        frozen = {name: self.store.add(Path(file)) for name, file in key.frozen.items()}
-        outputs = frozen or self._execute(key)
+        frozen = {
+            name: self.store.add(Path(file)) if file else self.store.add_stream(io.BytesIO())
+            for name, file in key.frozen.items()
+        }
+        record = Record(frozen, key.warnings) if frozen else self._execute(key)
         self._check_inputs(key)
-        self.store.write_record(key.digest, outputs, task.stage)
+        self.store.write_record(key.digest, record, task.stage)
         self._built.add(key.digest)
-        for snapshot in key.read.values():  # So that a later run can say which of a folder's files changed.
-            if snapshot.ref.endswith("/"):
+        for snapshot in key.read.values():
+            if snapshot.ref.endswith("/"):  # So that a later run can say which of its files changed.
                 self.store.add_listing(snapshot.listing)
-        self.artifacts.publish(task, outputs)
-        return outputs
+        self.artifacts.publish(task, record.outputs)
+        return record
 
-    def _done(self, key: TaskKey, outputs: Outputs, result: Result) -> None:
+    def _done(self, key: TaskKey, record: Record, result: Result) -> None:
         """Every task that has its outputs passes here."""
         name = key.task.name
-        self.keys.outputs[name] = outputs
-        self.memory.tasks[name] = {"key": key.digest, "facts": key.facts, "outputs": outputs}
-        self.results[name] = result
+        self.keys.done[name] = record
+        self.memory.tasks[name] = {"key": key.digest, "facts": key.facts, **record._asdict()}  # type: ignore[typeddict-item]
+        self.results[name] = result = result._replace(warnings=record.warnings)
         self.display.finished(name, result, self.workspace.log_path(name) if result.status == "ran" else None)
 
     def _explain(self, error: Exception) -> UserError:

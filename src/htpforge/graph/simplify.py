@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from htpforge.errors import UserError
+from htpforge.errors import BuildWarning, UserError
 from htpforge.graph import check, interface
 from htpforge.graph.editor import Editor
 from htpforge.graph.freeze import freeze
@@ -66,9 +66,8 @@ def simplify(
         difference = _compare(original, result, flags)
     if difference is None:
         return result
-    warnings.warn(
-        f"The rewrites for HTP are left out, because with them {difference}. {_REPORT}", stacklevel=2
-    )
+    text = f"The rewrites for HTP are left out, because with them {difference}. {_REPORT}"
+    warnings.warn(text, BuildWarning, stacklevel=2)
     result = only_frozen()
     if (difference := _compare(original, result, set())) is None:
         return result

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
-from htpforge.errors import UserError
+from htpforge.errors import UserError, some
 from htpforge.graph.evaluate import schema
 from htpforge.graph.values import OPSET, optional, scalar
 
@@ -88,9 +88,6 @@ def _refuse(nodes: Iterable[ir.Node], test: Callable[[ir.Node], bool], problem: 
     found: dict[str, list[str]] = {}
     for node in filter(test, nodes):
         found.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(str(node.name))
-    lines = [
-        f"  {op_type}: {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        for op_type, names in found.items()
-    ]
+    lines = [f"  {op_type}: {some(names)}" for op_type, names in found.items()]
     if lines:
         raise UserError("\n".join([f"{problem}:", *lines]), fix)

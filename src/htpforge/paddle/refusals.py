@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from htpforge.errors import UserError
+from htpforge.errors import UserError, some
 from htpforge.paddle.builder import Value
 from htpforge.paddle.program import Op, Program
 from htpforge.paddle.registry import NeedsShapes, Unsupported
@@ -40,8 +40,7 @@ def refusal(
         layers[op.written_as, str(reason)].append(op.layer)
     lines = [f"{graph} has {len(refused)} unsupported op{'s' * (len(refused) > 1)}:"]
     for (kind, why), names in layers.items():
-        more = f" and {len(names) - _LAYERS_SHOWN} more" if len(names) > _LAYERS_SHOWN else ""
-        lines.append(f"  {kind}: {why} (at {', '.join(names[:_LAYERS_SHOWN])}{more})")
+        lines.append(f"  {kind}: {why} (at {some(names, _LAYERS_SHOWN)})")
 
     fixes = []
     dynamic = {name: found.shape for name, found in program.inputs.items() if -1 in found.shape}

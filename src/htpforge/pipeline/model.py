@@ -23,6 +23,7 @@ class Link(TypedDict):
 
     task: str
     outputs: list[str]
+    beside: list[str]  # Further outputs, which those refer to.
     axes: dict[str, str]
     stage: str
     companions: dict[str, "Link"]
@@ -48,6 +49,11 @@ class Stage(TypedDict):
     gate: bool  # Its artifacts are removed when it fails.
     product: bool  # Not a typed intermediate: its artifacts are removed when a gate upstream fails.
     local: bool  # It never goes to a farm.
+    deliverable: bool
+    freezable: bool
+    predictable: bool
+    why_varies: str
+    defaults: dict[str, Any]  # Of its options, if it is predictable.
 
 
 @dataclass

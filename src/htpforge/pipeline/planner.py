@@ -10,6 +10,7 @@ from htpforge.pipeline.document import as_text
 from htpforge.pipeline.imports import CodeFinder
 from htpforge.pipeline.matrix import Matrix, Variant, variant_name
 from htpforge.pipeline.model import Plan, Stage, dotted
+from htpforge.pipeline.options import OptionSchema
 from htpforge.pipeline.outline import read_outline
 from htpforge.pipeline.problems import Problems
 from htpforge.pipeline.stage_types import drop_bytecode, load_stage_type, module_of, split_file
@@ -143,6 +144,11 @@ class _Planner:
             "gate": gathers_all or bool(type_ and type_.gate),
             "product": gathers_all or not typed,
             "local": body.get("local", False),
+            "deliverable": bool(type_ and type_.deliverable),
+            "freezable": bool(type_ and type_.freezable),
+            "predictable": bool(type_ and type_.predictable),
+            "why_varies": type_.why_varies if type_ else "",
+            "defaults": OptionSchema(type_.options).complete({}) if type_ and type_.predictable else {},
         }
 
     def run(self) -> Plan:

@@ -250,6 +250,7 @@ class TaskMaker:
                 each = [f".{variant}" for variant in draft.gathered] if output.each else []
                 for tag in each or [""]:
                     task.outputs[name + tag], types[name + tag] = stem + tag + suffix, output.type
+                    self.wiring.referred[task.name, name + tag] = output.refers_to
         taken: dict[PurePosixPath, str] = {}
         for name, file in task.outputs.items():
             path, place = PurePosixPath(file), draft.at("outputs", name)

@@ -12,6 +12,7 @@ class Wiring:
     def __init__(self, tasks: Mapping[str, Task]) -> None:
         self.tasks = tasks
         self.types: dict[str, dict[str, str | None]] = {}  # Task -> output -> its type.
+        self.referred: dict[tuple[str, str], tuple[str, ...]] = {}  # By task and output: its `refers_to`.
 
     def levels(self, names: Iterable[str]) -> Iterator[list[Task]]:
         """These tasks, then those that they need, and so on."""
@@ -36,6 +37,10 @@ class Wiring:
     def _of_type(self, producer: Task, type_: str) -> list[str]:
         return [name for name, given in self.types[producer.name].items() if given == type_]
 
+    def _beside(self, producer: Task, outputs: Iterable[str]) -> list[str]:
+        referred = {other for name in outputs for other in self.referred.get((producer.name, name), ())}
+        return [name for name in producer.outputs if name in referred]
+
     def _link(self, task: Task, producer: Task, outputs: list[str], spec: Input, named: bool) -> Link:
         companions = {}
         for type_ in spec.companions:
@@ -47,6 +52,7 @@ class Wiring:
         return {
             "task": producer.name,
             "outputs": outputs,
+            "beside": [name for name in self._beside(producer, outputs) if name not in outputs],
             "axes": {axis: value for axis, value in producer.axes.items() if axis not in task.axes},
             "stage": producer.stage if named else "",
             "companions": companions,
@@ -84,6 +90,7 @@ class Wiring:
                     chosen = self._of_type(producer, spec.type)
             else:
                 chosen = self._of_type(producer, spec.type) if spec.type else []
+                types = {n: t for n, t in types.items() if t or n not in self._beside(producer, types)}
                 if not chosen and len(types) != 1:
                     fix = f"Add output: with one of {', '.join(types)}." if types else "List it under needs."
                     raise UserError(f"{producer.stage} has {len(types)} outputs.", fix)

@@ -43,6 +43,10 @@ def tasks_in(manifest: Mapping[str, Any]) -> list[Task]:
     return manifest["provenance"]["predicate"]["buildDefinition"]["externalParameters"]["tasks"]
 
 
+def warnings_in(manifest: Mapping[str, Any]) -> list[str]:
+    return [f"{task['name']}: {text}" for task in tasks_in(manifest) for text in task.get("warnings", ())]
+
+
 def tools_in(manifest: Mapping[str, Any]) -> dict[str, str]:
     return manifest["provenance"]["predicate"]["runDetails"]["builder"]["version"]
 
@@ -63,6 +67,7 @@ def sources_in(manifest: Mapping[str, Any]) -> dict[str, str]:
 
 def _step(task: Task) -> dict[str, Any]:
     kept = {key: task[key] for key in ("name", "stage", "uses", "tools", "sources", "inputs")}
+    kept |= {"warnings": task["warnings"]} if task.get("warnings") else {}
     return kept | {"options": portable(task["options"]), "needs": sorted(task["needs"])}
 
 

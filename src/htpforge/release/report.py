@@ -32,6 +32,7 @@ def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -
         sections=_sections(rows),
         stages=drawings.draw_stages(provenance.tasks_in(manifest)),
         box_height=drawings.BOX_HEIGHT,
+        warnings=provenance.warnings_in(manifest),
         tools=provenance.tools_in(manifest),
         sources=provenance.sources_in(manifest),
         random=any(row["graph"]["accuracy"]["samples"]["random"] for row in rows),

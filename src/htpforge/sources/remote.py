@@ -3,14 +3,14 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
+from htpforge.api import Progress
 from htpforge.errors import UserError
 
-Progress = Callable[[str, int, int], None]
 _HUB_URL = re.compile(r"hf://(?P<repo>(?:datasets/)?[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<path>/.*)?")
 
 

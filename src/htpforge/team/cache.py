@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from htpforge.engine.store.content import Listing, hash_file
-from htpforge.engine.store.store import RECORD_VERSION, NotStoredError, Outputs, Store, outputs_of, remove
+from htpforge.engine.store.store import NotStoredError, Record, Store, parse_record, remove
 from htpforge.team.remote import Remote, RemoteError
 from htpforge.team.secrets import public
 from htpforge.team.settings import Settings
@@ -100,23 +100,23 @@ class SharedCache:
             self.readable = False
         self.writable = False
 
-    def read_record(self, key: str, names: Iterable[str], task: str) -> Outputs | None:
-        """The outputs that a key gives, if the cache has a sound record of just these."""
+    def read_record(self, key: str, names: Iterable[str], task: str) -> Record | None:
+        """What a key gives, if the cache has a sound record of just these outputs."""
         file = self.store.scratch()
         try:
             if not self._use(lambda remote: remote.download(_record_name(key), file)):
                 return None
             try:
                 small = file.stat().st_size <= _LARGEST_RECORD
-                outputs = outputs_of(json.loads(file.read_bytes()), key) if small else None
+                record = parse_record(json.loads(file.read_bytes()), key) if small else None
             except (ValueError, RecursionError):
-                outputs = None
+                record = None
         finally:
             remove(file)
-        if outputs is None or outputs.keys() != set(names):
+        if record is None or record.outputs.keys() != set(names):
             self._warn(f"The {self.name} has a damaged record of {task}. It is built anew.")
             return None
-        return {name: outputs[name] for name in names}
+        return record._replace(outputs={name: record.outputs[name] for name in names})
 
     def _fetch_blob(self, sha256: str) -> bool:
         with self._blob_locks[sha256]:
@@ -183,10 +183,10 @@ class SharedCache:
         """Upload those of these blobs, each from a file that holds it, which the cache lacks."""
         return all(in_parallel(lambda sha256: self._push_blob(sha256, files[sha256]), files))
 
-    def write_record(self, key: str, outputs: Outputs, stage: str, *, distrusted: bool = False) -> bool:
+    def write_record(self, key: str, record: Record, stage: str, *, distrusted: bool = False) -> bool:
         """Upload a task's blobs from the store, and only after all of them the record."""
         try:
-            files = self.files_of(outputs.values())
+            files = self.files_of(record.outputs.values())
         except NotStoredError:
             return False
         if distrusted:
@@ -200,8 +200,7 @@ class SharedCache:
 
         file = self.store.scratch()
         try:
-            record = {"version": RECORD_VERSION, "key": key, "stage": stage, "outputs": outputs}
-            file.write_text(json.dumps(record) + "\n", encoding="utf-8")
+            file.write_text(json.dumps(record.as_json(key, stage)) + "\n", encoding="utf-8")
             return bool(self._use(send, writing=True))
         finally:
             remove(file)

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from htpforge.api import Progress
 from htpforge.engine.execute.executor import CutShortError, StageError
-from htpforge.engine.keys.sources import Progress
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest
-from htpforge.engine.store.store import RECORD_VERSION, NotStoredError, Outputs, outputs_of
+from htpforge.engine.store.store import NotStoredError, Record, parse_record
 from htpforge.errors import UserError
 from htpforge.team.cache import SharedCache
 from htpforge.team.remote_job import Packed, pack
@@ -167,7 +167,7 @@ class Farm:
             if future is not None:
                 future.release()
 
-    def run(self, key: TaskKey, slot: Slot, log: Path, progress: Progress) -> Outputs | None:
+    def run(self, key: TaskKey, slot: Slot, log: Path, progress: Progress) -> Record | None:
         """As an executor would. None leaves the task to this machine, where its slot then is."""
         name, lost, resent, resend = key.task.name, [], False, False
         while worker := slot.worker:
@@ -195,8 +195,8 @@ class Farm:
                 )
                 self._unfit.add(worker.address)
                 self._warn(f"Worker {worker} is left out. {cause}")
-            elif (outputs := self._receive(key, worker, reply, log)) is not None:
-                return outputs
+            elif record := self._receive(key, worker, reply, log):
+                return record
             else:
                 break
             slot.move()
@@ -204,7 +204,7 @@ class Farm:
             slot.move(home=True)
         return None
 
-    def _receive(self, key: TaskKey, worker: Worker, reply: Reply, log: Path) -> Outputs | None:
+    def _receive(self, key: TaskKey, worker: Worker, reply: Reply, log: Path) -> Record | None:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_bytes(reply["log"])
         if "os_error" in reply:
@@ -218,10 +218,9 @@ class Farm:
                 where = f"It ran on worker {worker}, which has only the files that the stage declares."
                 fix = f"{fix}\n{where}".strip()
             raise StageError(place, message, fix, explained)
-        record = {"version": RECORD_VERSION, "key": key.digest, "outputs": reply["outputs"]}
-        outputs = outputs_of(record, key.digest)
-        if outputs is not None and self.cache.fetch(outputs.values()):
-            return outputs
+        record = parse_record(reply["record"], key.digest)
+        if record and self.cache.fetch(record.outputs.values()):
+            return record
         if self.cache.readable:
             self._warn(f"The {self.cache.name} has a damaged output of {key.task.name}. It is built here.")
         return None

@@ -9,15 +9,13 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from htpforge.api import Progress
 from htpforge.engine.keys.freshness import Freshness
-from htpforge.engine.keys.sources import Progress
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest
-from htpforge.engine.store.store import Outputs, Store
+from htpforge.engine.store.store import Record, Store
 from htpforge.pipeline.model import Plan, Task
 from htpforge.team.cache import SharedCache, in_parallel
 from htpforge.team.settings import Settings
-
-_DELIVERED = ("htp_compile", "verify", "release")  # What a build is for, whatever reads it.
 
 
 def read_by(task: Task, plan: Plan) -> set[str]:
@@ -34,39 +32,39 @@ class Prefetch:
         self.cache = cache
         self.selected = selected
         self.keys = TaskKeys(freshness.plan, freshness.keys.sources)
-        self.shared: dict[str, Outputs] = {}  # By task: answered by the cache, and not yet downloaded.
+        self.shared: dict[str, Record] = {}  # By task: answered by the cache, and not yet downloaded.
         self.damaged: set[str] = set()  # Keys whose blobs could not be had.
-        self._records: dict[str, Outputs | None] = {}
+        self._records: dict[str, Record | None] = {}
         read = {name for task in selected for name in read_by(task, freshness.plan)}
         self._wanted = set(named) | {
             task.name
             for task in selected
-            if task.name not in read or freshness.plan.stages[task.stage]["uses"] in _DELIVERED
+            if task.name not in read or freshness.plan.stages[task.stage]["deliverable"]
         }
 
-    def _mark(self, key: str, outputs: Outputs) -> str:
-        return digest([self.cache.settings.url, key, sorted(outputs.items())])
+    def _mark(self, key: str, record: Record) -> str:
+        return digest([self.cache.settings.url, key, sorted(record.outputs.items())])
 
-    def note_shared(self, key: TaskKey, outputs: Outputs) -> None:
+    def note_shared(self, key: TaskKey, record: Record) -> None:
         """Remember that the cache has these, so that a run with nothing to do need not ask it."""
-        self.freshness.memory.lookups[f"shared {key.task.name}"] = self._mark(key.digest, outputs)
+        self.freshness.memory.lookups[f"shared {key.task.name}"] = self._mark(key.digest, record)
 
-    def is_shared(self, key: TaskKey, outputs: Outputs) -> bool:
-        return self.freshness.memory.lookups.get(f"shared {key.task.name}") == self._mark(key.digest, outputs)
+    def is_shared(self, key: TaskKey, record: Record) -> bool:
+        return self.freshness.memory.lookups.get(f"shared {key.task.name}") == self._mark(key.digest, record)
 
-    def record(self, key: TaskKey) -> Outputs | None:
+    def record(self, key: TaskKey) -> Record | None:
         """What the cache has for a key. It is asked again about a miss, which a colleague may have filled."""
         if key.digest not in self.damaged and not self._records.get(key.digest):
             self._records[key.digest] = self.cache.read_record(key.digest, key.task.outputs, key.task.name)
-        if (outputs := self._records.get(key.digest)) is not None:
-            self.note_shared(key, outputs)
-        return outputs
+        if (record := self._records.get(key.digest)) is not None:
+            self.note_shared(key, record)
+        return record
 
-    def download(self, key: TaskKey, outputs: Outputs, warn: Callable[[str], None]) -> bool:
+    def download(self, key: TaskKey, record: Record, warn: Callable[[str], None]) -> bool:
         """Make the local store answer for a key."""
         task = key.task
-        if self.cache.fetch(outputs.values()):
-            self.freshness.store.write_record(key.digest, outputs, task.stage)
+        if self.cache.fetch(record.outputs.values()):
+            self.freshness.store.write_record(key.digest, record, task.stage)
             return True
         if self.cache.readable and key.digest not in self.damaged:
             warn(f"The {self.cache.name} has a damaged or missing file of {task.name}. It is built anew.")
@@ -80,11 +78,11 @@ class Prefetch:
         freshness, name = self.freshness, key.task.name
         past = freshness.remembered(key)
         known = past if past and not past.faults else freshness.recorded(key)
-        if known and (not known.faults or all(map(freshness.store.has, known.outputs.values()))):
-            self.keys.outputs[name] = known.outputs
-        elif past and self.is_shared(key, past.outputs):
-            self.keys.outputs[name] = self.shared[name] = past.outputs
-        return name in self.keys.outputs
+        if known and (not known.faults or all(map(freshness.store.has, known.record.outputs.values()))):
+            self.keys.done[name] = known.record
+        elif past and self.is_shared(key, past.record):
+            self.keys.done[name] = self.shared[name] = past.record
+        return name in self.keys.done
 
     def look_up(self, progress_of: Callable[[str], Progress | None]) -> None:
         """Follow records from the sources down, as far as they go. It downloads no blob."""
@@ -92,7 +90,7 @@ class Prefetch:
         while pending:
             asked, later = [], []
             for task in pending:
-                if not all(need in self.keys.outputs for need in task.needs):
+                if not all(need in self.keys.done for need in task.needs):
                     later.append(task)
                     continue
                 try:
@@ -102,9 +100,9 @@ class Prefetch:
                 if not self._answer(key):
                     asked.append(key)
             found = {r.task.name: o for r, o in zip(asked, in_parallel(self.record, asked), strict=True)}
-            hits = {name: outputs for name, outputs in found.items() if outputs is not None}
+            hits = {name: record for name, record in found.items() if record is not None}
             self.shared |= hits
-            self.keys.outputs |= hits
+            self.keys.done |= hits
             pending = later if hits else []
 
     def needed(self) -> list[str]:
@@ -112,11 +110,11 @@ class Prefetch:
         wanted = set(self._wanted)
         open_: set[str] = set()  # Tasks that may have to run.
         for task in self.selected:
-            answered = task.name in self.keys.outputs and self.keys.made[task.name].digest not in self.damaged
+            answered = task.name in self.keys.done and self.keys.made[task.name].digest not in self.damaged
             if not answered or not open_.isdisjoint(task.needs):
                 open_.add(task.name)
                 wanted |= read_by(task, self.freshness.plan) | {task.name}
-        return [name for name in self.shared if name in wanted or not self.shared[name]]
+        return [name for name in self.shared if name in wanted or not self.shared[name].outputs]
 
     def download_needed(self, warn: Callable[[str], None]) -> None:
         """What is left in `shared` afterwards stays in the cache."""
@@ -127,12 +125,12 @@ class Prefetch:
     def was_left(self, name: str) -> bool:
         """Whether the last run already left these very outputs in the cache."""
         past, key = self.freshness.memory.tasks.get(name, {}), self.keys.made[name]
-        same = past.get("key") == key.digest and past.get("outputs") == self.shared[name]
+        same = past.get("key") == key.digest and past.get("outputs") == self.shared[name].outputs
         return same and not (self.freshness.artifacts.root / key.task.folder).exists()
 
 
-def foresee(freshness: Freshness, settings: Settings, tasks: list[Task]) -> dict[str, tuple[Outputs, str]]:
-    """For each task that the cache answers: its outputs, and why it would be restored, or "" if not."""
+def foresee(freshness: Freshness, settings: Settings, tasks: list[Task]) -> dict[str, tuple[Record, str]]:
+    """For each task that the cache answers: its record, and why it would be restored, or "" if not."""
 
     def warn(text: str) -> None:
         print(f"warning: {text}", file=sys.stderr)
@@ -146,4 +144,4 @@ def foresee(freshness: Freshness, settings: Settings, tasks: list[Task]) -> dict
     reasons |= {
         name: f"it is in the shared cache, and `doit {name}` downloads it" for name in prefetch.needed()
     }
-    return {name: (outputs, reasons[name]) for name, outputs in prefetch.shared.items()}
+    return {name: (record, reasons[name]) for name, record in prefetch.shared.items()}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from htpforge.engine.display import Result
 from htpforge.engine.keys.task_key import TaskKey
 from htpforge.engine.session import Session
-from htpforge.engine.store.store import Outputs
+from htpforge.engine.store.store import Record
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Task
 from htpforge.team.cache import SharedCache
@@ -79,37 +79,38 @@ class TeamSession(Session):
                 if self._farm:
                     self._farm.close()
 
-    def _left(self, key: TaskKey) -> Outputs | None:
-        """A task's outputs, if they stay in the cache."""
-        outputs = self.prefetch.shared.get(key.task.name)
-        return outputs if outputs and self.prefetch.keys.made[key.task.name].digest == key.digest else None
+    def _left(self, key: TaskKey) -> Record | None:
+        """A task's record, if its outputs stay in the cache."""
+        record = self.prefetch.shared.get(key.task.name)
+        same = record and record.outputs and self.prefetch.keys.made[key.task.name].digest == key.digest
+        return record if same else None
 
     def is_current(self, name: str) -> bool:
         if name not in self.prefetch.shared:
             return super().is_current(name)
         try:
             key = self._key(self.plan.tasks[name], download=False)
-            if not (outputs := self._left(key)) or not self.prefetch.was_left(name):
+            if not (record := self._left(key)) or not self.prefetch.was_left(name):
                 return False
-            self.lock.check_outputs(key, outputs)
+            self.lock.check_outputs(key, record.outputs)
         except Exception:  # `build` reports it.
             return False
-        self._done(key, outputs, Result("up-to-date", "", 0.0))
+        self._done(key, record, Result("up-to-date", "", 0.0))
         return True
 
-    def _restore(self, key: TaskKey) -> tuple[str, Outputs] | None:
-        if outputs := self._left(key):
+    def _restore(self, key: TaskKey) -> tuple[str, Record] | None:
+        if record := self._left(key):
             self.artifacts.withdraw(key.task.folder)  # It is from another key.
             self.display.elsewhere[key.task.name] = "(in the shared cache)"
-            return "restored", outputs
+            return "restored", record
         self.prefetch.shared.pop(key.task.name, None)
         if self._is_forced(key):
             self._redone.add(key.digest)
             return None
         if found := super()._restore(key):
             return found
-        outputs = self.prefetch.record(key)
-        if outputs is not None and self.prefetch.download(key, outputs, self._warn):
+        record = self.prefetch.record(key)
+        if record is not None and self.prefetch.download(key, record, self._warn):
             return super()._restore(key)
         return None
 
@@ -117,21 +118,21 @@ class TeamSession(Session):
         """The prefetch did not foresee that this task runs, as when the local store turns out damaged."""
         with self._connecting:
             for name in sorted(read_by(task, self.plan).intersection(self.prefetch.shared)):
-                key, outputs = self.keys.made[name], self.prefetch.shared[name]
-                if not self.prefetch.download(key, outputs, self._warn):
+                key, record = self.keys.made[name], self.prefetch.shared[name]
+                if not self.prefetch.download(key, record, self._warn):
                     raise UserError(f"the outputs of {name} are no longer to be had.", "Run doit again.")
-                self.artifacts.publish(key.task, outputs)
+                self.artifacts.publish(key.task, record.outputs)
                 del self.prefetch.shared[name]
                 self.display.elsewhere.pop(name, None)
 
     def _stock(self, task: Task) -> None:
         """Uploads come from the store, which may have been pruned of what artifacts/ still has."""
-        for name, ref in self.keys.outputs[task.name].items():
+        for name, ref in self.keys.done[task.name].outputs.items():
             if not self.store.has(ref):
                 with contextlib.suppress(OSError):
                     self.store.add(self.workspace.root / task.folder / task.outputs[name])
 
-    def _run(self, key: TaskKey, reason: str) -> Outputs:
+    def _run(self, key: TaskKey, reason: str) -> Record:
         task = key.task
         self._bring_inputs(task)
         if not self.cache.settings.scheduler or key.frozen:
@@ -154,30 +155,30 @@ class TeamSession(Session):
                 self._stopping = not self._keep_going  # Before the next task gets the slot.
                 raise
 
-    def _execute(self, key: TaskKey) -> Outputs:
+    def _execute(self, key: TaskKey) -> Record:
         name = key.task.name
         if self._farm and name in self._slots:
             log: Path = self.workspace.log_path(name)
-            outputs = self._farm.run(key, self._slots[name], log, self.display.progress_of(name))
-            if outputs is not None:
-                return outputs
+            record = self._farm.run(key, self._slots[name], log, self.display.progress_of(name))
+            if record is not None:
+                return record
         return super()._execute(key)
 
-    def _done(self, key: TaskKey, outputs: Outputs, result: Result) -> None:
+    def _done(self, key: TaskKey, record: Record, result: Result) -> None:
         seconds = result.seconds - self._waited.get(key.task.name, 0)
-        super()._done(key, outputs, result._replace(seconds=seconds))
+        super()._done(key, record, result._replace(seconds=seconds))
         ran = result.status == "ran"
-        if self.cache.writable and not self._over and (ran or not self.prefetch.is_shared(key, outputs)):
-            self._uploads.submit(self._share, key, outputs, ran)
+        if self.cache.writable and not self._over and (ran or not self.prefetch.is_shared(key, record)):
+            self._uploads.submit(self._share, key, record, ran)
 
-    def _share(self, key: TaskKey, outputs: Outputs, ran: bool) -> None:
+    def _share(self, key: TaskKey, record: Record, ran: bool) -> None:
         """Results from before the cache was set up, or from while it was down, go up too."""
         if not ran and self.prefetch.record(key) is not None:
             return
         self._stock(key.task)
         distrusted = key.digest in self._redone or key.digest in self.prefetch.damaged
-        if self.cache.write_record(key.digest, outputs, key.task.stage, distrusted=distrusted):
-            self.prefetch.note_shared(key, outputs)
+        if self.cache.write_record(key.digest, record, key.task.stage, distrusted=distrusted):
+            self.prefetch.note_shared(key, record)
 
     def _fail(self, task: Task, error: Exception, seconds: float) -> None:
         if isinstance(error, _StoppedError):

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from htpforge import __version__
-from htpforge.engine.keys.reasons import some
 from htpforge.engine.store.content import ABSENT, Hasher, sha256_of
+from htpforge.errors import some
 from htpforge.pipeline.model import Plan
 
 

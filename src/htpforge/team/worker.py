@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from htpforge.engine.execute.executor import CutShortError, LocalExecutor, StageError
+from htpforge.api import Progress, no_progress
+from htpforge.engine.execute.executor import CutShortError, Executor, StageError
 from htpforge.engine.execute.job import Job
-from htpforge.engine.keys.sources import Progress
 from htpforge.engine.store import maintenance
 from htpforge.engine.store.content import Hasher
 from htpforge.engine.store.store import NotStoredError, Store, remove
@@ -30,7 +30,7 @@ _LONGEST_LOG = 1 << 24
 _KEPT_BYTES = 4 << 30  # A thread's store is emptied when it passes this.
 
 Reply = dict[str, Any]
-"""Has one of `outputs`, `failed`, `os_error`, `refused`, `damaged` and `trouble`, and maybe a `log`."""
+"""Has one of `record`, `failed`, `os_error`, `refused`, `damaged` and `trouble`, and maybe a `log`."""
 
 
 class _Bench:
@@ -44,11 +44,11 @@ class _Bench:
         self.hasher = Hasher(folder / "hashes.json")
         self.root.mkdir(parents=True, exist_ok=True)
         os.environ.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask sets it for itself. Stages would inherit it.
-        self.executor = LocalExecutor(self.root, self.store)
+        self.executor = Executor(self.root, self.store)
 
     def stop(self) -> None:
         self.executor.close()
-        self.executor = LocalExecutor(self.root, self.store)
+        self.executor = Executor(self.root, self.store)
 
     def clear(self) -> None:
         for path in [*self.root.iterdir(), self.log]:
@@ -63,7 +63,7 @@ class _Bench:
         probe["paths"], probe["functions"], probe["staged"], probe["timeout"] = [], [], {}, None
         probe["outputs"] = {"tools": "tools.json"}
         try:
-            ref = self.executor.run(probe, self.log, lambda *_: None)["tools"]
+            ref = self.executor.run(probe, self.log, no_progress).outputs["tools"]
         except StageError as error:
             yield error.message.rstrip(".")
             return
@@ -90,7 +90,7 @@ class _Bench:
         if gone.is_set():
             return {}
         try:
-            outputs = self.executor.run(job, self.log, progress)
+            record = self.executor.run(job, self.log, progress)
         except StageError as error:
             cut_short = isinstance(error, CutShortError)
             if cut_short and error.place != "timeout":  # If the worker is going down too, that comes first.
@@ -98,9 +98,9 @@ class _Bench:
             return {"failed": error.args, "cut_short": cut_short, "log": self._read_log()}
         except OSError as error:
             return {"os_error": [error.errno, error.strerror, error.filename], "log": self._read_log()}
-        if not cache.push(cache.files_of(outputs.values())):
+        if not cache.push(cache.files_of(record.outputs.values())):
             return {"trouble": warnings[0] if warnings else "Its store is damaged."}
-        return {"outputs": outputs, "log": self._read_log()}
+        return {"record": record.as_json(job["key"], ""), "log": self._read_log()}
 
     def _read_log(self) -> bytes:
         with contextlib.suppress(OSError), open(self.log, "rb") as file:

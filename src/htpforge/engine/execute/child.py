@@ -8,12 +8,13 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from htpforge.api import Artifact, Context, OptionError
-from htpforge.errors import UserError
+from htpforge.errors import BuildWarning, UserError
 from htpforge.pipeline.model import dotted, option_at, with_option
 from htpforge.pipeline.stage_types import describe_crash, load_function, load_stage_type
 
@@ -38,6 +39,14 @@ def _call(job: "Job", outputs: dict[str, str], root: Path, send: Callable[..., N
             last = time.monotonic()
             send(progress=[str(label)[:200], int(done), int(total)])
 
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, BuildWarning):
+            send(warning=" ".join(str(message).split()))
+        else:
+            show_other(message, category, *place)
+
+    show_other, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+    warnings.simplefilter("always", BuildWarning)
     type_ = load_stage_type(root, job["uses"])
     options = job["options"]
     for pointer in job["paths"]:

@@ -10,15 +10,15 @@ import sys
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from htpforge.api import Progress
 from htpforge.engine.execute.blas import common_kernels
 from htpforge.engine.execute.job import Job
 from htpforge.engine.execute.shell import render
-from htpforge.engine.keys.sources import Progress
 from htpforge.engine.keys.task_key import PlacedError
 from htpforge.engine.store.locks import BUILDING
-from htpforge.engine.store.store import Outputs, Store, remove
+from htpforge.engine.store.store import Record, Store, remove
 from htpforge.pipeline.model import folder_of
 from htpforge.pipeline.stage_types import drop_bytecode
 
@@ -51,17 +51,6 @@ class CutShortError(StageError):
     """A stage was killed, so it gave no verdict on its inputs."""
 
 
-class Executor(Protocol):
-    def run(self, job: Job, log: Path, progress: Progress) -> Outputs:
-        """Run a job, from any thread, and leave its outputs in the store and what it printed in `log`.
-
-        Raises StageError, OSError, or NotStoredError if one of `job["staged"]` is not to be had.
-        """
-
-    def close(self) -> None:
-        """Stop all jobs, and return when nothing of them is left."""
-
-
 class ForkServer:
     def __init__(self, root: Path, held: list[int]) -> None:
         self.process = subprocess.Popen(
@@ -83,13 +72,15 @@ class ForkServer:
     def run(self, order: dict[str, Any], progress: Progress) -> dict[str, Any]:
         """All events of one stage, merged. There is no `exit` if the fork server itself has died."""
         assert self.process.stdout
-        told: dict[str, Any] = {}
+        told: dict[str, Any] = {"warnings": {}}
         self.send(order)
         for line in self.process.stdout:
             with contextlib.suppress(ValueError):
                 told |= json.loads(line)
             if "progress" in told:
                 progress(*told.pop("progress"))
+            if "warning" in told:
+                told["warnings"][told.pop("warning")] = None
             if "exit" in told:
                 return told
         if "started" in told and self.process.wait() != 0:
@@ -128,7 +119,7 @@ def _check_space(folder: Path) -> None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-class LocalExecutor:
+class Executor:
     """Stages work in `root`. Fork servers inherit the descriptors in `held`, and their locks."""
 
     def __init__(
@@ -168,7 +159,11 @@ class LocalExecutor:
 
         return render(piece if isinstance(piece, str) else words(piece) for piece in job["command"])
 
-    def run(self, job: Job, log: Path, progress: Progress) -> Outputs:
+    def run(self, job: Job, log: Path, progress: Progress) -> Record:
+        """Run a job, from any thread, and leave its outputs in the store and what it printed in `log`.
+
+        Raises StageError, OSError, or NotStoredError if one of `job["staged"]` is not to be had.
+        """
         scratch, work = self.store.scratch(), self.root / job["work"]
         outputs = {name: str(scratch / file) for name, file in job["outputs"].items()}
         order: dict[str, Any] = {"log": str(log), "env": job["env"], "timeout": job["timeout"]}
@@ -184,6 +179,10 @@ class LocalExecutor:
                 drop_bytecode(code)
             told = self._tell(order, progress)
             _check_space(scratch)
+            warnings = [self._familiar(text, job, scratch) for text in told.get("warnings", ())]
+            if warnings:
+                with open(log, "a", encoding="utf-8", errors="replace") as file:
+                    file.writelines(f"warning: {text}\n" for text in warnings)
             if told.get("exit") != 0:
                 raise self._failure(told, job, scratch, log)
             for name, path in outputs.items():
@@ -191,7 +190,7 @@ class LocalExecutor:
                     where = f"ctx.outputs[{name!r}]" if job["uses"] else f"${{outputs.{name}}}"
                     message = f"its output {name} ({job['outputs'][name]}) was not written."
                     raise StageError(f"outputs.{name}", message, f"Write it to {where}.")
-            return self.store.take(scratch, job["outputs"])
+            return Record(self.store.take(scratch, job["outputs"]), warnings)
         except OSError as error:
             if isinstance(error.filename, str):
                 error.filename = self._familiar(error.filename, job, scratch)
@@ -223,6 +222,7 @@ class LocalExecutor:
         return StageError(place, message, fix, explained=not told.get("crashed"))
 
     def close(self) -> None:
+        """Stop all jobs, and return when nothing of them is left."""
         with self._lock:
             self._closed = True
         for server in self._servers:

@@ -51,7 +51,8 @@ def make_job(key: TaskKey, keys: TaskKeys) -> Job:
     def given(link: Link, folder: str) -> Given:
         producer = plan.tasks[link["task"]]
         files = {name: f"{folder}/{producer.outputs[name]}" for name in link["outputs"]}
-        staged.update({path: keys.ref(producer.name, name) for name, path in files.items()})
+        for name in link["outputs"] + link["beside"]:
+            staged[f"{folder}/{producer.outputs[name]}"] = keys.ref(producer.name, name)
         known_as[f"{folder}/"] = f"{producer.folder}/"
         companions = {
             type_: given(other, f"{folder}+{index}")

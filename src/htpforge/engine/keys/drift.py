@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from htpforge.pipeline.model import Stage
+
 Entry = dict[str, Any]
 CAUSES = ("uses", "options", "env", "tools", "code", "sources", "inputs")
 _ONE_OF = {"options": "option", "sources": "source", "inputs": "input", "outputs": "output", "tools": "tool"}
@@ -16,15 +18,11 @@ def drift(old: Mapping[str, Any], new: Mapping[str, Any], parts: Iterable[str]) 
     ]
 
 
-def why_outputs_vary(entry: Entry) -> str:
+def why_outputs_vary(stage: Stage) -> str:
     """The likely reason, if a task's outputs differ and none of its causes do."""
-    if entry.get("uses") == "calibrate":
-        return "Calibration differs between kinds of CPU. `htpforge freeze` keeps one in the repo."
-    if entry.get("uses") == "verify":
-        return "The figures' last digits differ between kinds of CPU. Name the compile stage to stop there."
-    if entry.get("uses") == "release":
-        return "The pipeline's name or a stage's needs may have changed. `htpforge diff` compares bundles."
-    return "The stage may read something that it does not declare, such as the time or its folder."
+    return (
+        stage["why_varies"] or "The stage may depend on something undeclared, such as the time or its folder."
+    )
 
 
 def _lines(name: str, joint: str, old: Any, new: Any) -> Iterator[str]:

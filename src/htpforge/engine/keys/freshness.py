@@ -5,15 +5,16 @@ from typing import NamedTuple
 from htpforge.engine.keys.sources import Sources
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 from htpforge.engine.store.artifacts import Artifacts
-from htpforge.engine.store.store import Outputs, Store
+from htpforge.engine.store.store import Record, Store
 from htpforge.engine.store.workspace import Memory, Workspace
+from htpforge.errors import some
 from htpforge.pipeline.model import Plan
 
 
 class Known(NamedTuple):
-    """The outputs that a key is known to give, and how artifacts/ differs from them."""
+    """What a key is known to give, and how artifacts/ differs from that."""
 
-    outputs: Outputs
+    record: Record
     faults: list[str]
 
 
@@ -36,17 +37,18 @@ class Freshness:
         past = self.memory.tasks.get(key.task.name, {})
         if past.get("key") != key.digest:
             return None
-        return Known(past["outputs"], self.artifacts.faults(key.task, past["outputs"]))
+        record = Record(past["outputs"], past.get("warnings", []))
+        return Known(record, self.artifacts.faults(key.task, record.outputs))
 
     def recorded(self, key: TaskKey) -> Known | None:
-        outputs = self.store.read_record(key.digest)
-        if outputs is None or outputs.keys() != key.task.outputs.keys():
+        record = self.store.read_record(key.digest)
+        if record is None or record.outputs.keys() != key.task.outputs.keys():
             return None
-        return Known(outputs, self.artifacts.faults(key.task, outputs))
+        return Known(record, self.artifacts.faults(key.task, record.outputs))
 
     def reason(self, key: TaskKey, *, foreseen: bool = False) -> str:
         """Why a task is not up to date. With `foreseen`, its upstream has yet to run, and it may be ""."""
-        from htpforge.engine.keys.reasons import changes, some
+        from htpforge.engine.keys.reasons import changes
 
         past = self.memory.tasks.get(key.task.name, {})
         if past.get("redo"):

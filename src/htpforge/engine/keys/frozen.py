@@ -1,4 +1,4 @@
-"""Calibrations that a repo keeps under frozen/, so that every CPU compiles the same quantized model.
+"""Outputs that a repo keeps under frozen/, so that every CPU goes on from the same bytes.
 
 A frozen task does not run: its outputs are copied. Beside them, frozen.json says what they were made from,
 in terms that hold on any machine and with any tool version. If that changes, the build stops.
@@ -7,7 +7,8 @@ in terms that hold on any machine and with any tool version. If that changes, th
 from typing import TYPE_CHECKING, Any
 
 from htpforge.engine.keys.drift import Entry, drift
-from htpforge.engine.store.content import sha256_of
+from htpforge.engine.store.content import EMPTY_FILE, sha256_of
+from htpforge.engine.store.store import warnings_in
 from htpforge.errors import UserError
 from htpforge.pipeline.files import read_json
 from htpforge.pipeline.model import ARTIFACTS, Task
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
 FROZEN = "frozen"
 RECORD = "frozen.json"
 FROZEN_VERSION = 1
-FREEZABLE = "calibrate"
-# Their outputs follow from their options and sources, but for the last bits. Other stages count by outputs.
-_PREDICTABLE = ("paddle_to_onnx", "simplify", "samples", FREEZABLE)
 _PARTS = ("uses", "needs", "options", "sources", "outputs")
 
 
@@ -30,12 +28,12 @@ def folder_of(task: Task) -> str:
 
 
 def origin(key: "TaskKey", keys: "TaskKeys") -> dict[str, Entry]:
-    """What a calibration is made from: the task and all upstream of it."""
+    """What a task's outputs are made from: the task and all upstream of it."""
     found = {}
     for other in keys.plan.upstream([key.task.name]):
         entry = keys.entry(other.name, key if other is key.task else None)
         entry |= {"options": portable(entry["options"]), "needs": sorted(entry["needs"])}
-        if entry["uses"] in _PREDICTABLE:
+        if keys.plan.stages[other.stage]["predictable"]:
             del entry["outputs"]
         found[other.name] = {part: entry[part] for part in _PARTS if entry.get(part)}
     return found
@@ -47,7 +45,7 @@ def thaw(key: "TaskKey", keys: "TaskKeys") -> None:
     folder = folder_of(task)
     if not (root / folder).is_dir():
         return
-    fix = f"Undo that. Or delete {folder}, run doit to calibrate again, and then `htpforge freeze`."
+    fix = f"Undo that. Or delete {folder}, run doit to build it again, and then `htpforge freeze`."
     record = read_json(root / folder / RECORD)
     version, made_from, outputs = record.get("version"), record.get("made_from"), record.get("outputs")
     if isinstance(version, int) and version > FROZEN_VERSION:
@@ -60,11 +58,14 @@ def thaw(key: "TaskKey", keys: "TaskKeys") -> None:
     ):
         raise UserError(f"{folder}/{RECORD} is missing or damaged.", fix)
     if lines := _changes(made_from, origin(key, keys), keys):
-        raise UserError("\n  ".join([f"the calibration in {folder} is out of date:", *lines]), fix)
+        raise UserError("\n  ".join([f"the result in {folder} is out of date:", *lines]), fix)
 
     key.facts = {fact: value for fact, value in key.facts.items() if fact.startswith(("uses", "output "))}
-    key.tools = {}
+    key.tools, key.warnings = {}, warnings_in(record)
+    key.frozen = dict.fromkeys(task.outputs, "")  # An output that the record predates counts as empty.
     for name, file in task.outputs.items():
+        if outputs and outputs.get(name, EMPTY_FILE) == EMPTY_FILE and not (root / folder / file).exists():
+            continue
         snapshot = keys.sources.snapshot(path := f"{folder}/{file}")
         if sha256_of(snapshot.ref) != outputs.get(name):
             raise UserError(f"{path} is missing or was edited (with Git LFS, run `git lfs pull`).", fix)
@@ -73,7 +74,7 @@ def thaw(key: "TaskKey", keys: "TaskKeys") -> None:
 
 
 def _is_entry(entry: Any) -> bool:
-    return isinstance(entry, dict) and isinstance(entry.get("options", {}), dict)
+    return isinstance(entry, dict) and all(isinstance(entry.get(p, {}), dict) for p in ("options", "outputs"))
 
 
 def _changes(old: dict[str, Entry], new: dict[str, Entry], keys: "TaskKeys") -> list[str]:
@@ -83,17 +84,11 @@ def _changes(old: dict[str, Entry], new: dict[str, Entry], keys: "TaskKeys") -> 
             lines.append(f"{name} was not upstream of it")
         elif entry != old[name]:
             # `htpforge status` looks ahead, to before the outputs of other stages are known.
-            parts = [part for part in _PARTS if part != "outputs" or name in keys.outputs]
-            lines += [f"{name}: {line}" for line in drift(_with_defaults(old[name], entry), entry, parts)]
+            parts = [part for part in _PARTS if part != "outputs" or name in keys.done]
+            # An option or an output that is newer than the record is no change while it is default or empty.
+            defaults = keys.plan.stages[keys.plan.tasks[name].stage]["defaults"]
+            empty = {output: ref for output, ref in entry.get("outputs", {}).items() if ref == EMPTY_FILE}
+            gained = {"options": defaults, "outputs": empty}
+            before = old[name] | {part: added | old[name].get(part, {}) for part, added in gained.items()}
+            lines += [f"{name}: {line}" for line in drift(before, entry, parts)]
     return lines
-
-
-def _with_defaults(old: Entry, new: Entry) -> Entry:
-    """An option that a later htpforge adds is no change while it has its default."""
-    if new["uses"] not in _PREDICTABLE:
-        return old
-    from htpforge.schemas import load
-
-    options = load(f"stages/{new['uses']}")["properties"]
-    defaults = {name: schema["default"] for name, schema in options.items() if "default" in schema}
-    return old | {"options": defaults | old.get("options", {})}

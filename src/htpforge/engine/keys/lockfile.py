@@ -96,19 +96,19 @@ class Lock:
             return
         locked, made = self._locked[key.task.name], {name: sha256_of(ref) for name, ref in outputs.items()}
         if lines := drift(locked, {"outputs": made}, ["outputs"]):
-            cause = why_outputs_vary(locked)
+            cause = why_outputs_vary(self._keys.plan.stages[key.task.stage])
             head = f"its outputs have drifted from {LOCK}, though its inputs and tools have not:"
             raise UserError("\n  ".join([head, *lines]), f"{cause}\n{_RENEW}")
 
     def update(self, selected: Iterable[Task], warn: Callable[[str], None]) -> None:
         """After a run in which all went well. Tasks that were not selected keep their entries."""
         keys, names = self._keys, [task.name for task in selected]
-        if self._locked is not None or not all(name in keys.outputs for name in names):
+        if self._locked is not None or not all(name in keys.done for name in names):
             return
         # Making every entry would be a good part of a run with nothing to do.
         memory, path = keys.sources.memory, str(self._root / LOCK)
         tasks = [keys.plan.tasks[name] for name in names]
-        parts = [[keys.made[t.name].digest, keys.outputs[t.name], t.sources, t.options, t.env] for t in tasks]
+        parts = [[keys.made[t.name].digest, keys.done[t.name], t.sources, t.options, t.env] for t in tasks]
         built = digest([list(keys.plan.tasks), names, parts])
         try:
             if memory.lookups.get(LOCK) == [built, memory.hasher.snapshot(path).ref]:

@@ -6,14 +6,9 @@ from typing import Any
 
 from htpforge.engine.keys.task_key import UNKNOWN, TaskKey, command_text
 from htpforge.engine.store.store import NotStoredError, Store
+from htpforge.errors import some
 
 _UNSET = object()
-_MOST = 3
-
-
-def some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST} more" if len(names) > _MOST else ""
-    return ", ".join(names[:_MOST]) + more
 
 
 def _shown(value: Any) -> str:
@@ -98,7 +93,7 @@ def _change(fact: str, old: Any, new: Any, key: TaskKey, store: Store) -> Iterat
     elif kind == "needs":
         yield f"the outputs of {name} changed"
     elif kind == "provenance":
-        yield f"the provenance of {some([task for task in old | new if old.get(task) != new.get(task)])} changed"
+        yield f"the provenance of {some([n for n in old | new if old.get(n) != new.get(n)])} changed"
     else:
         yield f"{fact} changed"
 

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from htpforge.api import Progress
 from htpforge.engine.store.content import ABSENT, Snapshot
 from htpforge.engine.store.workspace import Memory, Workspace
 from htpforge.errors import UserError, did_you_mean
 from htpforge.pipeline.model import is_url
-
-Progress = Callable[[str, int, int], None]
 
 
 class NotDownloadedError(Exception):

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from htpforge.api import OptionError, StageType
-from htpforge.engine.keys.frozen import FREEZABLE, thaw
-from htpforge.engine.keys.sources import Progress, Source, Sources
+from htpforge.api import OptionError, Progress, StageType
+from htpforge.engine.keys.frozen import thaw
+from htpforge.engine.keys.sources import Source, Sources
 from htpforge.engine.store.content import ABSENT, Snapshot, sha256_of
-from htpforge.engine.store.store import Outputs
+from htpforge.engine.store.store import Record
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Link, Plan, Task, dotted, option_at, with_option
 
@@ -64,7 +64,8 @@ class TaskKey:
     env: dict[str, str | None] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
     doubt: str = ""
-    frozen: dict[str, str] = field(default_factory=dict)  # Output -> the repo's file that stands for it.
+    frozen: dict[str, str] = field(default_factory=dict)  # Output -> the repo's file for it; "" if empty.
+    warnings: list[str] = field(default_factory=list)  # Those that were frozen with it.
 
     def note(self, snapshot: Snapshot) -> str:
         self.read[snapshot.path] = snapshot
@@ -72,13 +73,13 @@ class TaskKey:
 
 
 class TaskKeys:
-    """Makes the key of each task, once the outputs of those that it needs are in `outputs`."""
+    """Makes the key of each task, once the records of those that it needs are in `done`."""
 
     def __init__(self, plan: Plan, sources: Sources) -> None:
         self.plan = plan
         self.sources = sources
         self.made: dict[str, TaskKey] = {}
-        self.outputs: dict[str, Outputs] = {}
+        self.done: dict[str, Record] = {}
         self._types: dict[str, StageType] = {}
         self._tools: dict[str, Mapping[str, str | Path]] = {}
 
@@ -94,14 +95,14 @@ class TaskKeys:
                 entries = [self.entry(other.name) for other in self.plan.upstream(task.needs)]
                 key.provenance = {"name": self.plan.name, "tasks": entries}
                 key.facts["provenance"] = {"name": self.plan.name} | {e["name"]: digest(e) for e in entries}
-            if self.plan.stages[task.stage]["uses"] == FREEZABLE:
+            if self.plan.stages[task.stage]["freezable"]:
                 thaw(key, self)
             key.digest = digest([_KEY_VERSION, sorted(key.facts.items())])
             self.made[task.name] = key
         return self.made[task.name]
 
     def ref(self, task: str, output: str) -> str:
-        return self.outputs[task][output] if task in self.outputs else UNKNOWN
+        return self.done[task].outputs[output] if task in self.done else UNKNOWN
 
     def _type(self, task: Task) -> StageType:
         uses = self.plan.stages[task.stage]["uses"]
@@ -129,7 +130,8 @@ class TaskKeys:
 
     def _link(self, link: Link) -> dict[str, Any]:
         files = self.plan.tasks[link["task"]].outputs
-        fact: dict[str, Any] = {"files": [[n, files[n], self.ref(link["task"], n)] for n in link["outputs"]]}
+        names = link["outputs"] + link["beside"]
+        fact: dict[str, Any] = {"files": [[n, files[n], self.ref(link["task"], n)] for n in names]}
         companions = {type_: self._link(other) for type_, other in link["companions"].items()}
         optional = {"axes": link["axes"], "stage": link["stage"], "companions": companions}
         return fact | {name: value for name, value in optional.items() if value}
@@ -254,7 +256,8 @@ class TaskKeys:
             "tools": dict(sorted(key.tools.items())),
             "sources": _hashes(dict(sorted(sources.items()))),
             "inputs": _hashes(inputs),
-            "outputs": _hashes(self.outputs.get(name, {})),
+            "outputs": _hashes(self.done[name].outputs) if name in self.done else {},
+            "warnings": self.done[name].warnings if name in self.done else [],
         }
 
 

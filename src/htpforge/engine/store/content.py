@@ -20,6 +20,7 @@ Listing = dict[str, str]
 """Relative path -> ref, with EMPTY_FOLDER for an empty folder. A lone file is under the path ""."""
 
 EMPTY_FOLDER = "/"
+EMPTY_FILE = hashlib.sha256().hexdigest()
 ABSENT = "absent"
 REF = re.compile(r"[0-9a-f]{64}[*/]?")
 _VERSION = 1

@@ -13,7 +13,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from htpforge.engine.store.content import (
     EMPTY_FOLDER,
@@ -40,15 +40,31 @@ class NotStoredError(Exception):
     """A blob is missing, or was damaged and has been removed."""
 
 
-def outputs_of(record: Any, key: str) -> Outputs | None:
-    """What a record says, if it is a sound one for this key."""
-    if not isinstance(record, dict) or record.get("version") != RECORD_VERSION or record.get("key") != key:
+class Record(NamedTuple):
+    """What a task gave."""
+
+    outputs: Outputs
+    warnings: list[str]
+
+    def as_json(self, key: str, stage: str) -> dict[str, Any]:
+        return {"version": RECORD_VERSION, "key": key, "stage": stage, **self._asdict()}
+
+
+def warnings_in(saved: Mapping[str, Any]) -> list[str]:
+    """They may come from a shared cache, so nothing in them may steer a terminal."""
+    found = saved.get("warnings")
+    texts = [str(text) for text in found] if isinstance(found, list) else []
+    return ["".join(char if char.isprintable() else " " for char in text) for text in texts]
+
+
+def parse_record(saved: Any, key: str) -> Record | None:
+    """None unless it is a sound record for this key."""
+    if not isinstance(saved, dict) or saved.get("version") != RECORD_VERSION or saved.get("key") != key:
         return None
-    outputs = record.get("outputs")
-    sound = isinstance(outputs, dict) and all(
-        isinstance(r, str) and REF.fullmatch(r) for r in outputs.values()
-    )
-    return outputs if sound else None
+    refs = saved.get("outputs")
+    if isinstance(refs, dict) and all(isinstance(ref, str) and REF.fullmatch(ref) for ref in refs.values()):
+        return Record(refs, warnings_in(saved))
+    return None
 
 
 def remove(path: str | Path) -> None:
@@ -115,12 +131,11 @@ class Store:
         os.makedirs(self._scratch, exist_ok=True)
         return self._scratch / str(next(self._serial))
 
-    def read_record(self, key: str) -> Outputs | None:
-        return outputs_of(read_json(self.record_path(key)), key)
+    def read_record(self, key: str) -> Record | None:
+        return parse_record(read_json(self.record_path(key)), key)
 
-    def write_record(self, key: str, outputs: Outputs, stage: str) -> None:
-        record = {"version": RECORD_VERSION, "key": key, "stage": stage, "outputs": outputs}
-        write_json(self.record_path(key), record)
+    def write_record(self, key: str, record: Record, stage: str) -> None:
+        write_json(self.record_path(key), record.as_json(key, stage))
 
     def drop_record(self, key: str) -> None:
         self.record_path(key).unlink(missing_ok=True)

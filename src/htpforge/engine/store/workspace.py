@@ -22,6 +22,7 @@ class Past(TypedDict, total=False):
     key: str
     facts: dict[str, Any]
     outputs: dict[str, str]
+    warnings: list[str]
     failed: str  # The key under which it last failed.
     redo: str  # Why it must run again, whatever the store has.
 

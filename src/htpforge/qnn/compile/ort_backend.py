@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from htpforge.errors import UserError
+from htpforge.errors import UserError, some
 from htpforge.qnn.compile import ort_compile
 from htpforge.qnn.graph import Source
 from htpforge.qnn.sdk.process import describe_exit, library_environment, reasons_in
@@ -80,11 +80,10 @@ def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, d
     ]
     if left or len(contexts) != 1:
         culprits = [node for node in left if node.op_type not in _BOUNDARY_OPS] or left
-        listed = ", ".join(f"{node.op_type} {node.name or node.output[0]!r}" for node in culprits[:8])
-        more = f" and {len(culprits) - 8} more" if len(culprits) > 8 else ""
+        listed = some([f"{node.op_type} {node.name or node.output[0]!r}" for node in culprits], 8)
         raise UserError(
             f"ONNX Runtime's QNN provider cannot put the whole model on the HTP of {soc.name}. It leaves "
-            f"{listed or 'part of it'}{more} on the CPU.\n{reasons}".strip(),
+            f"{listed or 'part of it'} on the CPU.\n{reasons}".strip(),
             "Try backend: native or another precision, or cut the model before those nodes with `outputs`.",
         )
     return contexts[0].name, {

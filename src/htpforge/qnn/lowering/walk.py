@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import onnx
 
-from htpforge.errors import UserError
+from htpforge.errors import UserError, some
 from htpforge.qnn.graph import Graph
 from htpforge.qnn.lowering import boundary
 from htpforge.qnn.lowering.builder import Builder
@@ -93,9 +93,7 @@ def _refusal(refused: dict[tuple[str, str], list[str]]) -> UserError:
     count = sum(map(len, refused.values()))
     lines = [f"{count} node{'s' * (count > 1)} cannot be lowered to QNN:"]
     for (op, reason), names in refused.items():
-        shown = ", ".join(f"'{name}'" for name in names[:NAMES_SHOWN])
-        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-        lines.append(f"  {op} {shown}{more}: {reason}.")
+        lines.append(f"  {op} {some([repr(name) for name in names], NAMES_SHOWN)}: {reason}.")
     return UserError(
         "\n".join(lines),
         "Cut the model before them with `outputs` on the simplify stage, or try `backend: ort` on the\n"

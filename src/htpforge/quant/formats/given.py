@@ -11,7 +11,7 @@ import numpy as np
 from onnx import NodeProto
 
 from htpforge.api import OptionError
-from htpforge.errors import did_you_mean
+from htpforge.errors import did_you_mean, some
 from htpforge.quant.core import ops
 from htpforge.quant.core.grid import Grid
 from htpforge.quant.core.net import Net, describe
@@ -134,9 +134,7 @@ def _from_v2(raw: Any) -> Entry:
 def _check_names(net: Net, entries: dict[str, Entry]) -> None:
     known = [*net.types, *net.constants]
     if unknown := sorted(set(entries) - set(known), key=list(entries).index):
-        listed = ", ".join(f"'{name}'" for name in unknown[:5]) + (
-            f" and {len(unknown) - 5} more" * (len(unknown) > 5)
-        )
+        listed = some([f"'{name}'" for name in unknown], 5)
         advice = "`simplify` folds some tensors away: run AIMET on its model, or drop those entries."
         raise _Refused(
             f"the model has no tensor named {listed}.", f"{did_you_mean(unknown[0], known)} {advice}".strip()
