@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from htpforge import Context, Input, OptionError, Output, UserError, stage
+from htpforge.model.staged import external_data, model_outputs, save_model
 from htpforge.qnn.socs import find_soc
 from htpforge.schemas import load
 
@@ -48,8 +49,14 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
 
 
 @stage(
-    inputs={"model": Input("static_onnx"), "samples": Input("samples", optional=True, when=_measures)},
-    outputs={"model": Output("model.onnx", "qdq_onnx"), "encodings": Output("encodings.json", "encodings")},
+    inputs={
+        "model": Input("static_onnx", related=external_data),
+        "samples": Input("samples", optional=True, when=_measures),
+    },
+    outputs={
+        **model_outputs("model", "model", "qdq_onnx"),
+        "encodings": Output("encodings.json", "encodings"),
+    },
     options=load("stages/calibrate"),
     packages=["numpy", "onnx", "onnxruntime"],
     tools=_tools,
@@ -59,8 +66,7 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
     why_varies="Calibration differs between kinds of CPU. `htpforge freeze` keeps one in the repo.",
 )
 def calibrate(context: Context) -> None:
-    import onnx
-
+    from htpforge.model.io import load as load_model
     from htpforge.quant.calibrate import calibrate
     from htpforge.quant.formats.aimet import encodings_json
     from htpforge.samples.store import read_samples
@@ -68,7 +74,7 @@ def calibrate(context: Context) -> None:
     inputs = context.inputs
     samples = read_samples(inputs["samples"]) if "samples" in inputs else None
     calibration = samples.calibration if samples else None
-    model = calibrate(onnx.load(inputs["model"]), calibration, **context.options, progress=context.progress)
-    onnx.save(model, context.outputs["model"])
+    model = calibrate(load_model(inputs["model"]), calibration, **context.options, progress=context.progress)
+    save_model(context, "model", model)
     encodings = encodings_json(model, random_samples=bool(samples and samples.random))
     context.outputs["encodings"].write_text(encodings, encoding="utf-8")

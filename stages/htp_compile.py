@@ -1,6 +1,7 @@
 """Compile QNN graphs into one HTP context binary for a SoC, describe it, and wrap it for ONNX Runtime."""
 
 from htpforge import Context, Input, Output, stage
+from htpforge.model.staged import external_data
 from htpforge.qnn.compile.target import check_target, weights_beside
 from htpforge.qnn.sdk.library import WHEEL, library_tools
 from htpforge.schemas import load
@@ -14,7 +15,9 @@ from htpforge.schemas import load
             when=lambda options: options["backend"] == "native",
             related=lambda net: [weights_beside(net)],
         ),
-        "model": Input("qdq_onnx", many=True, when=lambda options: options["backend"] == "ort"),
+        "model": Input(
+            "qdq_onnx", many=True, when=lambda options: options["backend"] == "ort", related=external_data
+        ),
     },
     outputs={
         "context": Output("context.bin", "context"),

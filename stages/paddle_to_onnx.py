@@ -1,13 +1,14 @@
 """Convert a Paddle inference model to ONNX, without Paddle."""
 
-from htpforge import Context, Input, Output, stage
+from htpforge import Context, Input, stage
+from htpforge.model.staged import model_outputs, save_model
 from htpforge.paddle.locate import related
 from htpforge.schemas import load
 
 
 @stage(
     inputs={"model": Input(related=related)},
-    outputs={"model": Output("model.onnx", "onnx")},
+    outputs=model_outputs("model", "model", "onnx"),
     options=load("stages/paddle_to_onnx"),
     packages=["numpy", "onnx"],
     predictable=True,
@@ -15,5 +16,4 @@ from htpforge.schemas import load
 def paddle_to_onnx(context: Context) -> None:
     from htpforge.paddle.convert import convert
 
-    model = convert(context.inputs["model"], **context.options)
-    context.outputs["model"].write_bytes(model.SerializeToString(deterministic=True))
+    save_model(context, "model", convert(context.inputs["model"], **context.options))

@@ -1,16 +1,20 @@
 """Lower a model to one QNN graph, and write it in the formats of Qualcomm's converter."""
 
 from htpforge import Context, Input, Output, stage
+from htpforge.model.staged import external_data, model_outputs, save_model
 from htpforge.schemas import load
 
 
 @stage(
-    inputs={"model": Input("qdq_onnx"), "float_model": Input("static_onnx", optional=True)},
+    inputs={
+        "model": Input("qdq_onnx", related=external_data),
+        "float_model": Input("static_onnx", optional=True, related=external_data),
+    },
     outputs={
         "cpp": Output("model.cpp", "qnn_graph"),
         "weights": Output("model.bin", "qnn_graph"),
         "net": Output("model_net.json", "qnn_graph"),
-        "aligned": Output("model_aligned.onnx", "aligned_onnx"),
+        **model_outputs("aligned", "model_aligned", "aligned_onnx"),
     },
     options=load("stages/qnn_codegen"),
     packages=["numpy", "onnx", "onnxruntime"],
@@ -26,5 +30,4 @@ def qnn_codegen(ctx: Context) -> None:
         load_model(inputs["model"]), name=ctx.options["graph_name"], io_layout=ctx.options["io_layout"]
     )
     write_graph(graph, outputs["cpp"], outputs["weights"], outputs["net"])
-    aligned = align(load_model(inputs.get("float_model", inputs["model"])), graph)
-    outputs["aligned"].write_bytes(aligned.SerializeToString())
+    save_model(ctx, "aligned", align(load_model(inputs.get("float_model", inputs["model"])), graph))

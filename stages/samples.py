@@ -1,13 +1,14 @@
 """Prepare the user's data for the model, and split it into calibration and held-out samples."""
 
 from htpforge import Context, Input, Output, stage
+from htpforge.model.staged import external_data
 from htpforge.samples.input_list import listed_files
 from htpforge.schemas import load
 
 
 @stage(
     inputs={
-        "model": Input("static_onnx"),
+        "model": Input("static_onnx", related=external_data),
         "data": Input(optional=True, related=listed_files),
         "holdout": Input(optional=True, related=listed_files),
     },

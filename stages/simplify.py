@@ -1,20 +1,13 @@
 """An ONNX model to a static one, rewritten for HTP and checked against its source."""
 
-from pathlib import Path
-
-from htpforge import Context, Input, Output, stage
+from htpforge import Context, Input, stage
+from htpforge.model.staged import external_data, model_outputs, save_model
 from htpforge.schemas import load
-
-
-def external_data(model: Path) -> list[Path]:
-    from htpforge.model.io import external_files
-
-    return external_files(model)
 
 
 @stage(
     inputs={"model": Input("onnx", related=external_data)},
-    outputs={"model": Output("model.onnx", "static_onnx")},
+    outputs=model_outputs("model", "model", "static_onnx"),
     options=load("stages/simplify"),
     packages=["numpy", "onnx", "onnx-ir", "onnxruntime"],
     predictable=True,
@@ -24,5 +17,5 @@ def simplify(context: Context) -> None:
 
     options = context.options
     model = simplify(context.inputs["model"], shapes=options["shapes"], outputs=options["outputs"])
-    context.outputs["model"].write_bytes(model.SerializeToString(deterministic=True))
+    save_model(context, "model", model)
     print(f"{len(model.graph.node)} nodes")

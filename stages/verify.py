@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from htpforge import Context, Input, OptionError, Output, Planned, UserError, stage
+from htpforge.model.staged import external_data
 from htpforge.qnn.sdk.library import library_tools
 from htpforge.schemas import load
 
@@ -22,9 +23,9 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
 @stage(
     inputs={
         "context": Input("context"),
-        "model": Input("static_onnx", many=True),
+        "model": Input("static_onnx", many=True, related=external_data),
         "samples": Input("samples", many=True),
-        "quantized": Input("qdq_onnx", many=True, optional=True),
+        "quantized": Input("qdq_onnx", many=True, optional=True, related=external_data),
     },
     outputs={"accuracy": Output("accuracy.json", "accuracy")},
     options=load("stages/verify"),
@@ -53,14 +54,16 @@ def verify(ctx: Context) -> None:
 
     options, binary = ctx.options, ctx.inputs["context"]
     info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
-    result = accuracy.verify(
-        lambda: Emulator(binary, info, sdk=options.get("sdk")),
-        info,
-        reference_for,
-        Thresholds(options["min_sqnr_db"], options.get("min_top1_agreement"), options.get("min_metric")),
-        limit=options.get("limit"),
-        metric=options.get("metric"),
-        progress=ctx.progress,
-    )
+    limits = Thresholds(options["min_sqnr_db"], options.get("min_top1_agreement"), options.get("min_metric"))
+    with Emulator(binary, info, sdk=options.get("sdk")) as runner:
+        result = accuracy.verify(
+            runner,
+            info,
+            reference_for,
+            limits,
+            limit=options.get("limit"),
+            metric=options.get("metric"),
+            progress=ctx.progress,
+        )
     ctx.outputs["accuracy"].write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
     ctx.note(accuracy.headline(result))

@@ -1,18 +1,47 @@
 """ONNX Runtime on the CPU, set up so that results do not depend on the number of cores."""
 
-from pathlib import Path
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+import numpy as np
+import onnx
 import onnxruntime
 
+from htpforge.model.arrays import Feed
+from htpforge.model.weights import is_mapped, to_array
 
-def cpu_session(model: bytes | Path, *, optimize: bool = False) -> onnxruntime.InferenceSession:
-    """A one-thread session. Unless `optimize` is set, it runs the graph exactly as written."""
-    levels = onnxruntime.GraphOptimizationLevel
+
+@dataclass(frozen=True)
+class Session:
+    _session: onnxruntime.InferenceSession
+    _weights: Feed
+
+    def run(self, outputs: Sequence[str] | None, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return self._session.run(outputs, {**feed, **self._weights})
+
+
+def cpu_session(model: onnx.ModelProto) -> Session:
+    """It runs the graph exactly as written, on one thread. Mapped weights go in as inputs, with no copy."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.inter_op_num_threads = 1
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False  # malloc reuses what an earlier session freed; an arena cannot.
-    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
-    source = model if isinstance(model, bytes) else str(model)
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    # malloc reuses what an earlier session freed; an arena cannot.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    weights = {tensor.name: to_array(tensor) for tensor in model.graph.initializer if is_mapped(tensor)}
+    data = (_with_mapped_inputs(model) if weights else model).SerializeToString()
+    return Session(onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"]), weights)
+
+
+def _with_mapped_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
+    result, listed = copy.deepcopy(model), {info.name for info in model.graph.input}
+    result.graph.ClearField("initializer")
+    for tensor in model.graph.initializer:
+        if not is_mapped(tensor):
+            result.graph.initializer.append(tensor)
+        elif tensor.name not in listed:
+            result.graph.input.append(
+                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
+    return result

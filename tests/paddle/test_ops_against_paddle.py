@@ -44,7 +44,7 @@ def exported(tmp_path_factory):
 def assert_matches_paddle(folder, feed, **options):
     model = convert(folder, **options)
     onnx.checker.check_model(model, full_check=True)
-    results = cpu_session(model.SerializeToString()).run(None, feed)
+    results = cpu_session(model).run(None, feed)
     with np.load(folder / "expected.npz") as expected:
         for found, wanted, output in zip(results, expected.values(), model.graph.output, strict=True):
             tolerance = {"rtol": 1e-4, "atol": 2e-5} if wanted.dtype.kind == "f" else {"rtol": 0}

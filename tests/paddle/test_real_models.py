@@ -47,7 +47,7 @@ def test_a_real_model_matches_paddle_and_keeps_its_dynamic_dimensions(name, test
     assert source.type.tensor_type.shape.dim[0].dim_param
 
     feeds = [{source.name: text_images(test_data, shape)} for shape in SHAPES[name]]
-    session = cpu_session(model.SerializeToString())
+    session = cpu_session(model)
     for feed, (expected,) in zip(feeds, paddle_outputs([(folder, feed) for feed in feeds]), strict=True):
         (found,) = session.run(None, feed)
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4, strict=True)

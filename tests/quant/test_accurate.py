@@ -12,7 +12,7 @@ from htpforge.errors import UserError
 from htpforge.qnn.compile.compiler import compile_graphs
 from htpforge.qnn.lowering import lower
 from htpforge.quant.calibrate import calibrate
-from htpforge.quant.core.net import Net
+from htpforge.quant.core.read import read_model
 from htpforge.quant.core.run import no_progress
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.improve import smoothing
@@ -84,7 +84,7 @@ def test_equalising_and_smoothing_never_changes_what_the_model_computes(tmp_path
         flat=[1, 4, 16],
         cube=[1, 4, 4, 4],
     )
-    feeds, net, scheme = feeds_for(source, 2), Net.of(source), Scheme(PRECISIONS["w8a8"])
+    feeds, net, scheme = feeds_for(source, 2), read_model(source), Scheme(PRECISIONS["w8a8"])
     samples = split_of(tmp_path_factory.mktemp("equalize"), feeds)
     measured = recipes.Calibrator(net, scheme, samples, "accurate", no_progress).measured
     equalized = equalize(Prepared(net, scheme, measured), [node.name for node in net.nodes])
@@ -203,7 +203,7 @@ def test_auto_counts_a_depthwise_layer_by_what_it_adds_to_the_binary(tmp_path):
         return len(compile_graphs([lower(quantized, name="net")], soc="SM8650"))
 
     for name in ("taps", "w"):
-        assert size(name) - size() == pytest.approx(_added_bytes(Net.of(source), name), rel=0.25)
+        assert size(name) - size() == pytest.approx(_added_bytes(read_model(source), name), rel=0.25)
 
 
 def amplifier():

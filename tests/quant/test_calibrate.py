@@ -35,8 +35,8 @@ def test_the_per_tensor_scheme_is_the_converters(tmp_path):
     weights = noise(8, 4, 1, 1) / 2
     grid = grids(fast(block(), tmp_path, weight_scheme="per_tensor"))["w1"]
     assert (grid.dtype, grid.axis) == ("uint8", None)
-    assert grid.scales[0] == pytest.approx(np.ptp(weights) / 255)
-    assert grid.zero_points[0] == round(-weights.min() / grid.scales[0])
+    assert grid.step == pytest.approx(np.ptp(weights) / 255)
+    assert grid.zero == round(-weights.min() / grid.step)
 
 
 def test_range_that_the_reader_ignores_is_not_paid_for(tmp_path):

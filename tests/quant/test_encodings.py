@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from htpforge.errors import UserError
 from htpforge.graph.simplify import simplify
+from htpforge.model.encoding import Encoding
 from htpforge.quant.calibrate import calibrate
-from htpforge.quant.core.grid import Grid
 from htpforge.quant.formats.aimet import encodings_json
 from htpforge.quant.formats.given import read_entries
 from support.quant import block, feeds_for, grids, split_of, sqnr_db, widths
@@ -58,9 +58,9 @@ def with_file(folder, document, source=None, *, samples=True, **options):
 def test_given_encodings_are_kept_and_the_rest_is_calibrated(tmp_path, document, recipe):
     quantized = with_file(tmp_path, document, recipe=recipe)
     found = grids(quantized)
-    assert found["r"] == found["a"] == Grid.of("uint8", 0.03)
-    assert found["y"] == Grid.of("uint16", 0.0002, 30000)
-    assert found["w1"] == Grid.of("int8", SCALES, 0, 0)
+    assert found["r"] == found["a"] == Encoding.of("uint8", 0.03)
+    assert found["y"] == Encoding.of("uint16", 0.0002, 30000)
+    assert found["w1"] == Encoding.of("int8", SCALES, 0, 0)
     assert widths(quantized)["d_op"] == (16, 16)
     assert sqnr_db(block(), quantized, feeds_for(block(), 5)) > 25
 

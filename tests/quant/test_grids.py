@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from htpforge.quant.core.assign import at_width
 from htpforge.quant.core.grid import covering, for_operand, snap, symmetric
 from htpforge.quant.core.linear import Linear
-from htpforge.quant.core.net import Net
+from htpforge.quant.core.read import read_model
 from htpforge.quant.improve.rounding import Fit, Moments
 from support.quant import model, noise, run
 
@@ -73,7 +73,7 @@ def test_each_channel_of_the_weights_uses_its_whole_range():
 def test_matrices_times_columns_is_what_onnx_runtime_computes(op, source, weights):
     unknown = ",".join("?" * len(source))
     layer_model = model(f"(float{source} x) => (float[{unknown}] y) {{ y = {op}(x, w) }}", w=noise(*weights))
-    net, x = Net.of(layer_model), noise(*source, seed=1)
+    net, x = read_model(layer_model), noise(*source, seed=1)
     layer = Linear.of(net, net.nodes[0])
     positions, matrices = np.arange(layer.positions), layer.matrices(net.constants["w"])
     (y,) = run(layer_model, [{"x": x}])

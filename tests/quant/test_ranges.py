@@ -3,7 +3,7 @@ import pytest
 
 from htpforge.errors import UserError
 from htpforge.quant.core import ranges
-from htpforge.quant.core.net import Net
+from htpforge.quant.core.read import read_model
 from htpforge.quant.core.run import Walker
 from support.quant import block, feeds_for, model, split_of
 
@@ -11,7 +11,7 @@ from support.quant import block, feeds_for, model, split_of
 def test_every_bit_of_a_measurement_is_the_same_on_any_number_of_threads(tmp_path, monkeypatch):
     source = block("Softmax")
     feeds = feeds_for(source, 23)
-    net, samples = Net.of(source), split_of(tmp_path, feeds)
+    net, samples = read_model(source), split_of(tmp_path, feeds)
     found = []
     for threads in (1, 4):
         monkeypatch.setattr(ranges, "thread_count", lambda _, threads=threads: threads)
@@ -30,9 +30,9 @@ def test_the_first_of_several_bad_samples_is_named(tmp_path, monkeypatch):
     for feed in feeds[2:]:
         feed["x"][0, 0, 0, 0] = np.inf
     with pytest.raises(UserError, match="sample2.npy: tensor 'x', an input, holds NaN or infinity"):
-        ranges.measure(Net.of(source), split_of(tmp_path, feeds))
+        ranges.measure(read_model(source), split_of(tmp_path, feeds))
 
 
 def test_a_walks_peak_counts_the_tensors_that_are_alive_together():
     source = model("(float[10] x) => (float[10] y) { a = Relu(x) b = Neg(a) c = Abs(b) y = Add(c, x) }")
-    assert Walker(Net.of(source)).peak_bytes == 3 * 10 * 4
+    assert Walker(read_model(source)).peak_bytes == 3 * 10 * 4

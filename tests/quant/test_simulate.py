@@ -3,7 +3,7 @@ import pytest
 
 from htpforge.qnn.lowering import lower
 from htpforge.qnn.socs import find_soc
-from htpforge.quant.core.net import Net
+from htpforge.quant.core.read import read_model
 from htpforge.quant.core.run import CpuSession, no_progress
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.formats.export import to_qdq
@@ -29,8 +29,10 @@ def errors(source, folder, precision, soc="SM8650"):
     """How far the emulator lies from the simulation and from the QDQ model: mean squares, in steps."""
     feeds = feeds_for(source, 1)
     scheme = Scheme(PRECISIONS[precision], soc=find_soc(soc))
-    result = Calibrator(Net.of(source), scheme, split_of(folder, feeds), "fast", no_progress).quantize(scheme)
-    qdq, step = to_qdq(result.net, result.grids), result.grids.tensors["y"].scales[0]
+    result = Calibrator(read_model(source), scheme, split_of(folder, feeds), "fast", no_progress).quantize(
+        scheme
+    )
+    qdq, step = to_qdq(result.net, result.grids), result.grids.tensors["y"].step
     actual = emulate(lower(qdq.to_onnx(), name="net"), feeds, soc=soc)[0]["y"]
     return [
         np.square((CpuSession(net)(feeds[0])["y"] - actual) / step).mean()
@@ -83,10 +85,10 @@ def test_a_qdq_model_is_read_back_to_the_same_simulation(tmp_path, precision):
     source = block("HardSwish", spread=1)
     feeds = feeds_for(source, 1)
     scheme = Scheme(PRECISIONS[precision], layers={"r_op": PRECISIONS["w8a16"], "y_op": PRECISIONS["w8a8"]})
-    result = Calibrator(Net.of(source), scheme, split_of(tmp_path, feeds), "fast", no_progress).quantize(
+    result = Calibrator(read_model(source), scheme, split_of(tmp_path, feeds), "fast", no_progress).quantize(
         scheme
     )
-    net, grids = from_qdq(Net.of(to_qdq(result.net, result.grids).to_onnx()))
+    net, grids = from_qdq(read_model(to_qdq(result.net, result.grids).to_onnx()))
     again = simulated(net.part(net.nodes, net.nodes[-1].output), grids)
     (actual,) = CpuSession(again)(feeds[0]).values()
     np.testing.assert_array_equal(actual, CpuSession(simulated(result.net, result.grids))(feeds[0])["y"])

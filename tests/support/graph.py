@@ -35,7 +35,7 @@ def dims(value):
 
 
 def run(proto, feed):
-    return cpu_session(proto.SerializeToString()).run(None, {v.name: feed[v.name] for v in proto.graph.input})
+    return cpu_session(proto).run(None, {v.name: feed[v.name] for v in proto.graph.input})
 
 
 def random_feed(proto, spread=3.0):

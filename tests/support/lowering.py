@@ -139,7 +139,7 @@ def quantized(model, feeds, precision):
 
 
 def run_float(model, feeds):
-    session = cpu_session(model.SerializeToString())
+    session = cpu_session(model)
     names = [output.name for output in model.graph.output]
     return [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
 

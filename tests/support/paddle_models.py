@@ -139,4 +139,4 @@ def legacy_classifier(folder, prefix="inference"):
 
 
 def run(path, feed, **options):
-    return cpu_session(convert(path, **options).SerializeToString()).run(None, feed)
+    return cpu_session(convert(path, **options)).run(None, feed)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from htpforge.qnn.lowering import lower
-from htpforge.quant.core.net import Net
+from htpforge.quant.core.read import read_model
 from htpforge.quant.formats.qdq import read_grids
 from htpforge.runners.emulator import emulate
 from htpforge.runtime import cpu_session
@@ -46,7 +46,7 @@ def block(activation="Relu", spread=0.0):
 
 
 def feeds_for(source, count, first_seed=100):
-    net = Net.of(source)
+    net = read_model(source)
     return [
         {name: noise(*net.shape(name), seed=seed + 1000 * i) for i, name in enumerate(net.inputs)}
         for seed in range(first_seed, first_seed + count)
@@ -59,7 +59,7 @@ def split_of(folder, feeds):
 
 
 def run(source, feeds):
-    session = cpu_session(source.SerializeToString())
+    session = cpu_session(source)
     return [session.run(None, feed)[0] for feed in feeds]
 
 
@@ -75,20 +75,20 @@ def sqnr_db(source, quantized, feeds, *, emulated=False, soc="SM8650"):
 
 
 def grids(quantized):
-    activations, constants = read_grids(Net.of(quantized))
+    activations, constants = read_grids(read_model(quantized))
     return activations | constants
 
 
 def widths(quantized):
     """The bits of each layer's first input and of its output; 0 where that is a plain float."""
-    net = Net.of(quantized)
+    net = read_model(quantized)
 
     def bits(node, op_type):
         return net.constants[node.input[2]].itemsize * 8 if node and node.op_type == op_type else 0
 
     return {
         node.name: (
-            bits(net.writer.get(node.input[0]), "DequantizeLinear"),
+            bits(net.producer.get(node.input[0]), "DequantizeLinear"),
             bits(net.only_reader(node.output[0]), "QuantizeLinear"),
         )
         for node in net.nodes

@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 
 from htpforge import Artifact, Context
+from htpforge.model.encoding import Encoding
 from htpforge.qnn.compile.context import read_info
 from htpforge.qnn.formats.files import write_graph
-from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Source, Tensor
+from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Source, Tensor
 from support import REPO
 
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from htpforge import UserError
+from htpforge.model.encoding import Encoding
 from htpforge.qnn.compile.compiler import compile_graphs
-from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Tensor
+from htpforge.qnn.graph import DataType, Graph, Node, Role, Tensor
 from htpforge.runners.emulator import emulate
 from support.toolchain import constant, conv_graph, feed_for
 

@@ -41,7 +41,7 @@ def lowered(model, feeds, **options):
 
 
 def sqnr_db(model, graph, feed, soc="SM8650"):
-    [expected] = cpu_session(model.SerializeToString()).run(None, feed)
+    [expected] = cpu_session(model).run(None, feed)
     [found] = emulate(graph, [feed], soc=soc)[0].values()
     assert found.shape == expected.shape
     return 10 * np.log10(np.sum(expected**2) / max(np.sum((found - expected) ** 2), 1e-30))

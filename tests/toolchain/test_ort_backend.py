@@ -34,9 +34,7 @@ def test_it_keeps_the_float_models_inputs_and_outputs(tmp_path, precision):
     with Emulator(tmp_path / "context.bin", info) as emulator:
         ours = emulator.run(feed)
     [stock] = run_in_stock_ort(tmp_path / "model_ctx.onnx", [feed])
-    for name, expected in zip(
-        ("doubled", "rows"), cpu_session(model.SerializeToString()).run(None, feed), strict=True
-    ):
+    for name, expected in zip(("doubled", "rows"), cpu_session(model).run(None, feed), strict=True):
         np.testing.assert_allclose(ours[name], expected, atol=0.005, strict=True)
         np.testing.assert_array_equal(stock[name], ours[name])
 
@@ -61,5 +59,5 @@ def test_two_folders_give_the_same_bytes(tmp_path):
         assert (tmp_path / "here" / file).read_bytes() == (tmp_path / "elsewhere" / file).read_bytes()
     with Emulator(tmp_path / "here/context.bin", info) as emulator:
         [found] = emulator.run(example_feed()).values()
-    [expected] = cpu_session(model.SerializeToString()).run(None, example_feed())
+    [expected] = cpu_session(model).run(None, example_feed())
     np.testing.assert_allclose(found, expected, atol=0.02)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from htpforge.errors import UserError
-from htpforge.model.io import load
+from htpforge.model.io import external_files, load, save
 from htpforge.qnn.formats.align import align
 from htpforge.qnn.formats.files import read_graph
 
@@ -22,13 +22,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model, graph = load(args.model), read_graph(args.net)
     output = args.output or Path(f"{args.model.resolve().stem}_aligned.onnx")
-    if output.exists() and (output.samefile(args.model) or output.samefile(args.net)):
-        raise UserError(
-            f"{output} is one of the inputs, and would be overwritten.", "Choose another --output."
-        )
+    data = output.with_name(f"{output.name}.data")
+    sources = [args.model, args.net, *(external_files(args.model) if args.model.is_file() else ())]
+    for written in (output, data):
+        if written.exists() and any(map(written.samefile, sources)):
+            raise UserError(
+                f"{written} is one of the inputs, and would be overwritten.", "Choose another --output."
+            )
     try:
         aligned = align(model, graph)
     except UserError as error:
         raise UserError(f"{args.net} and {args.model}: {error.message}", error.fix) from None
-    output.write_bytes(aligned.SerializeToString())
+    save(aligned, output, data)
     print(f"Wrote {output}")

@@ -108,14 +108,15 @@ def _qnn(sdk: str | None) -> str:
     """Compile a sum and run it, since libraries that load may still not work."""
     import numpy as np
 
+    from htpforge.model.encoding import Encoding
     from htpforge.qnn.compile.compiler import compile_graphs
     from htpforge.qnn.compile.context import describe_binary
-    from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Tensor
+    from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
     from htpforge.qnn.sdk.process import Worker
     from htpforge.runners.emulator import Emulator
 
     roles = {"a": Role.INPUT, "b": Role.INPUT, "sum": Role.OUTPUT}
-    whole = Encoding((1.0,), (0,))
+    whole = Encoding.of("uint8", 1.0)
     tensors = {name: Tensor(name, role, DataType.UFIXED_POINT_8, (4,), whole) for name, role in roles.items()}
     add = Node("add", "ElementWiseBinary", ["a", "b"], ["sum"], {"operation": Scalar(DataType.UINT_32, 0)})
     binary = compile_graphs([Graph("doctor", tensors, [add])], soc="SM8650", sdk=sdk)
@@ -123,7 +124,7 @@ def _qnn(sdk: str | None) -> str:
         info = describe_binary(worker, binary)
     values = np.arange(4, dtype=np.float32)
     with Emulator(binary, info, sdk=sdk) as emulator:
-        total = emulator.run({"a": values, "b": 2 * values})["sum"]
+        total = next(emulator.run("doctor", [{"a": values, "b": 2 * values}]))["sum"]
     if not np.array_equal(total, 3 * values):
         raise UserError(f"The emulator gave {total} for {3 * values}.", "Install the QNN libraries again.")
     return f"{info['qnn_version']} compiled a graph for SM8650, and the emulator ran it correctly"

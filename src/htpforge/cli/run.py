@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         )
     feed = Reader(inputs, preprocess).read(args.input, str(args.input))
     with Emulator(args.binary, info, sdk=args.sdk) as emulator:
-        outputs: dict[str, Any] = emulator.run(feed, graph["name"])
+        outputs: dict[str, Any] = next(emulator.run(graph["name"], [feed]))
     for name, values in outputs.items():
         print(f"{name}  {values.dtype} {list(values.shape)}  {summary(values)}")
     if args.save:

@@ -8,7 +8,9 @@ import numpy as np
 import onnx
 
 from htpforge.errors import UserError
-from htpforge.graph.feeds import Feed, make_feed
+from htpforge.graph.feeds import make_feed
+from htpforge.model.arrays import Feed
+from htpforge.model.weights import is_mapped, to_array, to_tensor
 from htpforge.runtime import cpu_session
 
 # Rounding alone gives about 1e-6, and a wrong rewrite 1e-2 or more.
@@ -88,7 +90,7 @@ def _run(model: onnx.ModelProto, names: list[str], feed: Feed) -> dict[str, np.n
     count, present = len(outputs), {value.name for value in outputs}
     outputs.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
     try:
-        session = cpu_session(model.SerializeToString())
+        session = cpu_session(model)
     finally:
         del outputs[count:]
     # The source may have inputs that it reads only the shape of.
@@ -139,9 +141,7 @@ def _run_nudged(source: onnx.ModelProto, names: list[str], feed: Feed) -> dict[s
     for name, tensor in tensors.items():
         # Small constants may be part of a computation of shapes.
         if name in scales or (name in weights and np.prod(tensor.dims) > 4):
-            tensor.CopyFrom(
-                onnx.numpy_helper.from_array(nudged(onnx.numpy_helper.to_array(tensor)), tensor.name)
-            )
+            tensor.CopyFrom(to_tensor(nudged(to_array(tensor)), tensor.name, is_mapped(tensor)))
     return _run_source(copy, names, {name: nudged(x) for name, x in feed.items()})
 
 

@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from htpforge.graph import evaluate
 from htpforge.graph.values import first, operands, shape, used_once
+from htpforge.model.arrays import is_worth_mapping, mapped
+from htpforge.model.weights import external, to_tensor
 
 Operand = ir.Value | np.ndarray | np.generic | None
 # A rule looks at one node. It returns a tensor to use in place of the node's output, True if it changed the
@@ -25,6 +28,7 @@ class Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self.flags: set[str] = set()  # inputs that a rewrite took to hold only 0 and 1
+        self.large = any(isinstance(v.const_value, MappedTensor) for v in graph.initializers.values())
         self._from_source = set(ir.convenience.create_value_mapping(graph))
         self._taken = {node.name for node in graph} | self._from_source
         self._anchor: ir.Node | None = None
@@ -47,7 +51,7 @@ class Editor:
 
     def constant(self, data: np.ndarray | np.generic, name: str | None = None) -> ir.Value:
         value = ir.Value(name=self.unique(name) if name else self._named("const"))
-        set_contents(value, np.asarray(data))
+        set_contents(value, np.asarray(data), self.large)
         return value
 
     def node(
@@ -165,8 +169,25 @@ def is_foldable(node: ir.Node) -> bool:
     return known and node.op_type != "DequantizeLinear"
 
 
-def set_contents(value: ir.Value, data: np.ndarray) -> None:
-    value.const_value = ir.Tensor(data, name=value.name)
+class MappedTensor(ir.serde.TensorProtoTensor):
+    """A weight of a large model, which stays on disk also when the graph becomes a protobuf."""
+
+    def __init__(self, data: np.ndarray, name: str) -> None:
+        super().__init__(external(data, name))
+        self._data = mapped(data)
+
+    def numpy(self) -> np.ndarray:
+        return self._data
+
+    @property
+    def raw(self) -> onnx.TensorProto:
+        return to_tensor(self._data, self.name, large=True)
+
+
+def set_contents(value: ir.Value, data: np.ndarray, large: bool) -> None:
+    """`large` says that it belongs to a large model."""
+    on_disk = large and is_worth_mapping(data.dtype, data.size)
+    value.const_value = MappedTensor(data, str(value.name)) if on_disk else ir.Tensor(data, name=value.name)
     value.type = ir.TensorType(value.const_value.dtype)
     value.shape = ir.Shape(data.shape)
 

@@ -72,7 +72,7 @@ def _run_in_onnx_runtime(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> 
         [onnx.numpy_helper.from_array(x, name) for name, x in given.items()],
     )
     model = onnx.helper.make_model(graph, opset_imports=_OPSETS, ir_version=IR_VERSION)
-    return cpu_session(model.SerializeToString()).run(None, {})
+    return cpu_session(model).run(None, {})
 
 
 def _reshape(x: np.ndarray, dims: np.ndarray, allowzero: int = 0) -> np.ndarray:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 import onnx
 
-Feed = dict[str, np.ndarray]
+from htpforge.model.arrays import Feed
+
 _KEEPS_VALUES = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Split", "Transpose"}
 
 

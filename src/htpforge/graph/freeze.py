@@ -23,7 +23,7 @@ from htpforge.graph.values import (
     set_attribute,
     shape,
 )
-from htpforge.model.io import LARGEST_MODEL
+from htpforge.model.io import LARGEST_FILE
 
 _SIZE_FROM_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _SEQUENCE = "items"  # the key, in a sequence's `meta`, of the tensors in it
@@ -114,7 +114,7 @@ def _is_static(value: ir.Value) -> bool:
 
 
 def _refuse_huge(what: str, value: ir.Value) -> None:
-    if _is_static(value) and math.prod(shape(value)) * dtype(value).itemsize > LARGEST_MODEL:
+    if _is_static(value) and math.prod(shape(value)) * dtype(value).itemsize > LARGEST_FILE:
         raise UserError(
             f"{what} has shape {list(shape(value))}, which takes more than 2 GB.", "Choose smaller `shapes`."
         )
@@ -134,7 +134,7 @@ def _constant(node: ir.Node) -> np.ndarray:
 def _become_constants(g: Editor, node: ir.Node, results: Sequence[np.ndarray | np.generic]) -> None:
     for old, data in zip([value for value in node.outputs if value.name], results, strict=True):
         new = ir.Value(name=old.name)
-        set_contents(new, np.asarray(data))
+        set_contents(new, np.asarray(data), g.large)
         old.replace_all_uses_with(new)
     g.graph.remove(node, safe=True)
 

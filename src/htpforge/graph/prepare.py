@@ -9,10 +9,11 @@ from onnx_ir.passes import common
 
 from htpforge.errors import UserError
 from htpforge.graph import interface
-from htpforge.graph.editor import Editor, set_contents
+from htpforge.graph.editor import Editor, MappedTensor, set_contents
 from htpforge.graph.operator_form import READERS
 from htpforge.graph.support import refuse_unknown
 from htpforge.graph.values import IR_VERSION, OPSET, attribute, describe, operands, set_attribute
+from htpforge.model.weights import array_at
 
 _OLDEST_OPSET = 11
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -92,9 +93,12 @@ def _convert_old(proto: onnx.ModelProto, label: str, opset: int) -> onnx.ModelPr
 def _read_weights(value: ir.Value) -> None:
     assert value.const_value is not None
     if isinstance(value.const_value, ir.ExternalTensor):
-        raise ValueError(f"the external data of {value.name} was not loaded")
+        if not (location := str(value.const_value.location)).startswith("#"):
+            raise ValueError(f"the external data of {value.name} was not loaded")
+        set_contents(value, array_at(location), large=True)
+        return
     try:
-        set_contents(value, value.const_value.numpy())
+        set_contents(value, value.const_value.numpy(), large=False)
     except (ValueError, TypeError):
         raise ValueError(f"the data of {value.name} does not fit its type and shape") from None
 
@@ -135,7 +139,8 @@ def _widen_half_floats(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         for value in operands(node):
             if value.const_value is not None and value.const_value.dtype in _HALF:
-                set_contents(value, value.const_value.numpy().astype(np.float32))
+                wide = value.const_value.numpy().astype(np.float32)
+                set_contents(value, wide, isinstance(value.const_value, MappedTensor))
         tensor = attribute(node, "value")
         if getattr(tensor, "dtype", None) in _HALF:
             set_attribute(node, "value", ir.Tensor(tensor.numpy().astype(np.float32)))
@@ -145,6 +150,6 @@ def _widen_half_floats(graph: ir.Graph) -> None:
         readers = value.uses()
         g = Editor(graph)
         g.look_at(graph[0])
-        wide = g.op("Cast", value, to=int(ir.DataType.FLOAT))
+        cast = g.op("Cast", value, to=int(ir.DataType.FLOAT))
         for reader, index in readers:
-            reader.replace_input_with(index, wide)
+            reader.replace_input_with(index, cast)

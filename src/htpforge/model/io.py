@@ -1,17 +1,24 @@
-"""Reading an ONNX file and its external data, with an error that says what is wrong with a bad one."""
+"""The one way in and out for ONNX files, with an error that says what is wrong with a bad one."""
 
+import copy
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from htpforge.errors import UserError
+from htpforge.model import weights
+from htpforge.model.arrays import is_worth_mapping, map_file, mapped, raw
 
-# The result is a single protobuf file.
-LARGEST_MODEL = 2**31 - 2**24
+LARGEST_FILE = 2**31 - 2**24  # of protobuf
+LARGEST_MODEL = 16 * 2**30
+_PAGE = 4096
+_GRAPH_TAG = b"\x3a"  # field 7 of a ModelProto, with a length
 _COPY_AGAIN = "Export or download the model again."
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -27,20 +34,117 @@ _PADDLE_ENDINGS = (".pdmodel", ".pdiparams")
 
 
 def load(path: Path) -> onnx.ModelProto:
-    """The model in a file, or in a folder that holds just one, with its external data read in."""
+    """The model in a file, or in a folder that holds just one. Large weights are mapped: see `weights`."""
     path = _find(path)
+    model, files = load_graph(path), dict[Path, np.ndarray]()
+    outside = sum(_external_bytes(tensor, path, files).size for tensor in _external(model))
+    is_large = path.stat().st_size + outside >= weights.LARGE_MODEL
+    moved = _take_large_weights(model.graph, path, files) if is_large else {}
+    stored = [(tensor, _external_bytes(tensor, path, files)) for tensor in _external(model)]
+    if sum(data.size for _, data in stored) > LARGEST_FILE:
+        raise UserError(
+            f"{path} has more than 2 GB of weights that are tiny, narrower than 8 bits or inside subgraphs.",
+            "Export the float model, without control flow.",
+        )
+    for tensor, data in stored:
+        tensor.raw_data = data.tobytes()
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    model.graph.initializer.extend(weights.to_tensor(array, name, True) for name, array in moved.items())
+    # A protobuf frees nothing of what was taken out of it.
+    return onnx.ModelProto.FromString(model.SerializeToString()) if moved else model
+
+
+def load_graph(path: Path) -> onnx.ModelProto:
+    """For a look at the nodes and types: external data is not read."""
     model = _parse(path)
-    external = [tensor for tensor in _tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
-    total = 0
-    for tensor in external:
-        total += _read_external(tensor, path, LARGEST_MODEL - total)
+    check_size(path, sum(_working_size(tensor) for tensor in _external(model)))
     return model
 
 
 def external_files(path: Path) -> list[Path]:
     """The other files that `load` reads for this model."""
-    tensors = (t for t in _tensors(_parse(path)) if t.data_location == onnx.TensorProto.EXTERNAL)
-    return sorted({_data_file(tensor, path) for tensor in tensors})
+    return sorted({_data_file(tensor, path) for tensor in _external(load_graph(path))})
+
+
+def check_size(path: Path, size: int) -> None:
+    if size > LARGEST_MODEL:
+        raise UserError(
+            f"{path} has {size / 2**30:.1f} GB of weights, counting half floats as float32. "
+            f"The limit is {LARGEST_MODEL >> 30} GB.",
+            "Export the model in several parts, and build each.",
+        )
+
+
+def save(model: onnx.ModelProto, path: Path, data: Path) -> None:
+    """`data`, beside it, is written only for a model whose weights one file cannot hold."""
+    arrays = {t.name: weights.to_array(t) for t in model.graph.initializer if weights.is_mapped(t)}
+    with path.open("wb") as file:
+        if arrays and model.ByteSize() + sum(array.nbytes for array in arrays.values()) > LARGEST_FILE:
+            file.write(_with_data_file(model, arrays, data).SerializeToString(deterministic=True))
+        elif arrays:
+            _write_inline(model, arrays, file)
+        else:
+            file.write(model.SerializeToString(deterministic=True))
+
+
+def _with_data_file(model: onnx.ModelProto, arrays: dict[str, np.ndarray], data: Path) -> onnx.ModelProto:
+    model = copy.deepcopy(model)
+    with data.open("wb") as file:
+        for tensor in model.graph.initializer:
+            if (array := arrays.get(tensor.name)) is not None:
+                file.write(bytes(-file.tell() % _PAGE))
+                place = {"location": data.name, "offset": file.tell(), "length": array.nbytes}
+                tensor.CopyFrom(weights.external(array, tensor.name, **place))
+                file.write(raw(array))
+    return model
+
+
+def _write_inline(model: onnx.ModelProto, arrays: dict[str, np.ndarray], file: BinaryIO) -> None:
+    """One weight at a time. The graph's length, a varint of five bytes here, is filled in afterwards."""
+    head, graph = copy.deepcopy(model), copy.deepcopy(model.graph)
+    head.ClearField("graph")
+    graph.ClearField("initializer")
+    start = file.write(head.SerializeToString(deterministic=True) + _GRAPH_TAG + bytes(5))
+    length = file.write(graph.SerializeToString(deterministic=True))
+    for tensor in model.graph.initializer:
+        whole = (
+            weights.to_tensor(arrays[tensor.name], tensor.name, False) if tensor.name in arrays else tensor
+        )
+        length += file.write(onnx.GraphProto(initializer=[whole]).SerializeToString())
+    file.seek(start - 5)
+    file.write(bytes((length >> 7 * index) & 127 | 128 * (index < 4) for index in range(5)))
+
+
+def _take_large_weights(
+    graph: onnx.GraphProto, path: Path, files: dict[Path, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Remove the large initializers and Constant nodes, and give their arrays."""
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    constants = (node for node in graph.node if node.op_type == "Constant" and node.output)
+    tensors |= {node.output[0]: a.t for node in constants for a in node.attribute if a.name == "value"}
+    taken = {}
+    for name, tensor in tensors.items():
+        try:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            if not is_worth_mapping(dtype, math.prod(tensor.dims)):
+                continue
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                array = _external_bytes(tensor, path, files).view(dtype).reshape(tuple(tensor.dims))
+            else:
+                array = onnx.numpy_helper.to_array(tensor)
+        except (KeyError, ValueError):
+            raise UserError(
+                f"{path} is damaged: {name} does not fit its type and shape.", _COPY_AGAIN
+            ) from None
+        taken[name] = mapped(array)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name in taken:
+            del graph.initializer[index]
+    for index in reversed(range(len(graph.node))):
+        if taken.keys() & graph.node[index].output:
+            del graph.node[index]
+    return taken
 
 
 def _find(path: Path) -> Path:
@@ -66,8 +170,11 @@ def _paddle_hint(path: Path) -> str:
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
-        if path.stat().st_size > LARGEST_MODEL:
-            raise _too_large(path)
+        if path.stat().st_size > LARGEST_FILE:
+            raise UserError(
+                f"{path} has more than 2 GB, which one ONNX file cannot hold.",
+                "Export the model with its weights as external data.",
+            )
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
@@ -96,11 +203,8 @@ def _refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise UserError(f"{path} is a Git LFS pointer, not the file itself.", "Run `git lfs pull`.")
 
 
-def _too_large(path: Path) -> UserError:
-    return UserError(
-        f"{path} has more than 2 GB of weights, which one ONNX file cannot hold.",
-        "Export the model in several parts, and build each.",
-    )
+def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return [tensor for tensor in _tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -130,8 +234,8 @@ def _data_file(tensor: onnx.TensorProto, model: Path) -> Path:
     return file
 
 
-def _read_external(tensor: onnx.TensorProto, model: Path, room: int) -> int:
-    """Move the tensor's bytes into the model, and say how many they are."""
+def _external_bytes(tensor: onnx.TensorProto, model: Path, files: dict[Path, np.ndarray]) -> np.ndarray:
+    """`files` holds those that are mapped already."""
     file = _data_file(tensor, model)
     if not file.is_file():
         raise UserError(
@@ -148,26 +252,32 @@ def _read_external(tensor: onnx.TensorProto, model: Path, room: int) -> int:
         raise UserError(
             f"{model} is damaged: {tensor.name} has no valid place in {file}.", _COPY_AGAIN
         ) from None
-    try:
-        with file.open("rb") as stream:
-            _refuse_lfs_pointer(file, stream.read(len(_LFS_POINTER)))
-            if (size := file.stat().st_size) < offset + length:
-                raise UserError(
-                    f"{file} is truncated: {tensor.name} ends at byte {offset + length}, the file at {size}.",
-                    _COPY_AGAIN,
-                )
-            if length > room:
-                raise _too_large(model)
-            stream.seek(offset)
-            tensor.raw_data = stream.read(length)
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}.") from None
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
-    return length
+    if file not in files:
+        files[file] = map_file(file)
+        _refuse_lfs_pointer(file, files[file][: len(_LFS_POINTER)].tobytes())
+    if (size := files[file].size) < offset + length:
+        raise UserError(
+            f"{file} is truncated: {tensor.name} ends at byte {offset + length}, the file at {size}.",
+            _COPY_AGAIN,
+        )
+    return files[file][offset : offset + length]
 
 
 def _byte_count(tensor: onnx.TensorProto) -> int:
     import onnx_ir as ir
 
     return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+
+
+def _working_size(tensor: onnx.TensorProto) -> int:
+    """Half floats are computed on as float32."""
+    kind = onnx.TensorProto
+    widths: dict[int, int] = {
+        kind.FLOAT: 4,
+        kind.FLOAT16: 4,
+        kind.BFLOAT16: 4,
+        kind.INT32: 4,
+        kind.DOUBLE: 8,
+        kind.INT64: 8,
+    }
+    return math.prod(tensor.dims) * widths.get(tensor.data_type, 1)

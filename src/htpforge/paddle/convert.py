@@ -1,6 +1,7 @@
 """Convert a Paddle inference model to ONNX, without Paddle."""
 
 import codecs
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnx
 import htpforge.paddle.ops  # noqa: F401  (registers the converters)
 from htpforge.api import OptionError
 from htpforge.errors import UserError, did_you_mean
+from htpforge.model.io import check_size
 from htpforge.paddle.builder import Builder, Value
 from htpforge.paddle.legacy import read_legacy
 from htpforge.paddle.locate import open_model, read_model_file
@@ -49,9 +51,9 @@ def convert(
         program = read_program(files.graph)
         _fix_shapes(program, shapes or {})
         wanted = _choose_outputs(program, outputs) if outputs else program.outputs
+        sizes = (math.prod(each.shape) * _working_width(each.dtype) for each in program.parameters.values())
+        check_size(files.graph, sum(sizes))
         weights = read_weights(files.weights, program.parameters, files.graph)
-        if sum(array.nbytes for array in weights.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
-            raise UserError(f"{files.weights} is too large: one ONNX file holds 2 GB.", "Split the model.")
 
         g = Builder(opset, program.old_slices)
         values = {name: Value(g, name, a.dtype, a.shape, a) for name, a in weights.items()}
@@ -66,6 +68,10 @@ def convert(
             text = read_model_file(files.config).decode("utf-8-sig", errors="replace")
             model.metadata_props.add(key="paddle.inference_yml", value=text)
         return model
+
+
+def _working_width(dtype: str) -> int:
+    return 4 if dtype.endswith("float16") else np.dtype(dtype).itemsize
 
 
 def read_program(graph: Path) -> Program:

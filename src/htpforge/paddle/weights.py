@@ -9,7 +9,8 @@ import onnx  # noqa: F401  (teaches numpy the name bfloat16)
 from google.protobuf.message import DecodeError
 
 from htpforge.errors import UserError
-from htpforge.paddle.locate import read_model_file
+from htpforge.model.arrays import map_file
+from htpforge.paddle.locate import refuse_stand_ins
 from htpforge.paddle.messages import TensorMessage, tensor_type
 from htpforge.paddle.program import Malformed, TensorType
 
@@ -29,8 +30,10 @@ def read_weights(path: Path, parameters: Mapping[str, TensorType], graph: Path) 
     scratch = {name: np.zeros(0, np.uint8) for name in parameters if name.endswith("_non_persistable")}
     names = sorted(parameters.keys() - scratch)
     arrays: list[np.ndarray] = []
+    data = map_file(path).data
+    refuse_stand_ins(path, bytes(data[:512]))
     try:
-        for array in _records(read_model_file(path)):
+        for array in _records(data):
             arrays.append(array)
     except (Malformed, DecodeError) as error:
         place = f"in {names[len(arrays)]}" if len(arrays) < len(names) else "after the last parameter"
@@ -59,8 +62,8 @@ def read_weights(path: Path, parameters: Mapping[str, TensorType], graph: Path) 
 
 
 class _Cursor:
-    def __init__(self, data: bytes) -> None:
-        self.rest = memoryview(data)
+    def __init__(self, data: memoryview) -> None:
+        self.rest = data
 
     def take(self, size: int) -> memoryview:
         if size > len(self.rest):
@@ -76,7 +79,7 @@ class _Cursor:
             raise Malformed("no tensor record starts here")
 
 
-def _records(data: bytes) -> Iterator[np.ndarray]:
+def _records(data: memoryview) -> Iterator[np.ndarray]:
     """Views of `data`, so no size that the file claims is ever allocated."""
     cursor = _Cursor(data)
     while len(cursor.rest):

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import helper
 
-from htpforge.paddle.builder import Builder, Node, Value, element_type, type_proto
+from htpforge.model.weights import LARGE_MODEL, to_tensor
+from htpforge.paddle.builder import Builder, Node, Value, type_proto
 
 
 def write_model(
@@ -23,6 +24,7 @@ def write_model(
         results.append(value)
     nodes, used = _live_nodes(g.nodes, results)
 
+    large = sum(value.data.nbytes for value in used if value and value.data is not None) >= LARGE_MODEL
     opsets = [helper.make_opsetid("", g.opset)]
     model = onnx.ModelProto(
         ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets, producer_name="htpforge"
@@ -38,10 +40,7 @@ def write_model(
             if value.data is None:
                 graph.value_info.add(name=names[value], type=type_proto(value))
             else:
-                data = value.data
-                graph.initializer.add(
-                    name=names[value], data_type=element_type(data.dtype), dims=data.shape
-                ).raw_data = data.tobytes()
+                graph.initializer.append(to_tensor(value.data, names[value], large))
         graph.node.add(
             name=node_names.unique(node.outputs[0].name),
             op_type=node.proto.op_type,

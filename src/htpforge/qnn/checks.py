@@ -64,10 +64,10 @@ def _problem_with(tensor: Tensor) -> str:
         return f"is {tensor.dtype.name} but has no encoding" if tensor.dtype.is_quantized else ""
     if encoding.axis is not None and not 0 <= encoding.axis < len(tensor.shape):
         return f"has rank {len(tensor.shape)} but is quantized along axis {encoding.axis}"
+    if encoding.block_size:
+        return "is quantized in blocks, which htpforge does not compile"
     wanted = 1 if encoding.axis is None else tensor.shape[encoding.axis]
-    if not len(encoding.scales) == len(encoding.offsets) == wanted:
-        return (
-            f"needs {wanted} scales and offsets, and has {len(encoding.scales)} and {len(encoding.offsets)}"
-        )
-    bad = [scale for scale in encoding.scales if not _SMALLEST_FLOAT32 <= scale <= _LARGEST_FLOAT32]
+    if encoding.scale.size != wanted:
+        return f"needs {wanted} scales and offsets, and has {encoding.scale.size}"
+    bad = [scale for scale in encoding.scale.tolist() if not _SMALLEST_FLOAT32 <= scale <= _LARGEST_FLOAT32]
     return f"has the scale {bad[0]}; a scale must be a positive float32" if bad else ""

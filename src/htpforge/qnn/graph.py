@@ -5,6 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from htpforge.model.encoding import Encoding
+
 
 class DataType(IntEnum):
     """QNN's element types, by their codes: the family in the high byte, the width in the low one."""
@@ -48,18 +50,6 @@ class Role(IntEnum):
     INTERMEDIATE = 3
     CONSTANT = 4
     NULL = 5
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """real = scale * (q + offset), so an offset is minus ONNX's zero point.
-
-    One scale and offset for the whole tensor, or with `axis` one for each index along it.
-    """
-
-    scales: tuple[float, ...]
-    offsets: tuple[int, ...]
-    axis: int | None = None
 
 
 @dataclass(frozen=True)

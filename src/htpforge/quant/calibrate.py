@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import TensorProto
 
-from htpforge.api import OptionError
+from htpforge.api import OptionError, Progress, no_progress
 from htpforge.errors import UserError
+from htpforge.model.static import StaticModel
 from htpforge.qnn.socs import find_soc
-from htpforge.quant.core.net import Net, describe
 from htpforge.quant.core.ranges import Measured
-from htpforge.quant.core.run import Progress, no_progress
+from htpforge.quant.core.read import read_model
 from htpforge.quant.core.scheme import DEFAULT_SOC, FP16, PRECISIONS, Scheme, with_overrides
 from htpforge.quant.formats.equalized import write_factors
 from htpforge.quant.formats.export import to_qdq
@@ -38,7 +37,7 @@ def calibrate(
     progress: Progress = no_progress,
 ) -> onnx.ModelProto:
     """The options are those of the `calibrate` stage. A float tensor with no Q and DQ is fp16 on HTP."""
-    net = Net.of(model)
+    net = read_model(model)
     _check_source(net, precision)
     if precision == "keep":
         return model
@@ -73,7 +72,7 @@ def calibrate(
     return quantized
 
 
-def _check_source(net: Net, precision: str) -> None:
+def _check_source(net: StaticModel, precision: str) -> None:
     if is_quantized(net) and precision != "keep":
         raise OptionError(
             "precision",
@@ -89,19 +88,18 @@ def _check_source(net: Net, precision: str) -> None:
     read_grids(net)  # refuses the encodings that HTP cannot take
 
 
-def _check_float32(net: Net) -> None:
-    others = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+def _check_float32(net: StaticModel) -> None:
     for node in net.nodes:
-        for name in node.input:
-            if node.op_type != "Cast" and name in net.types and (kind := net.types[name][0]) in others:
-                found = TensorProto.DataType.Name(kind).lower()
+        for name in node.inputs:
+            found = net.types[name].dtype.name if name in net.types else ""
+            if node.op != "Cast" and found in ("float16", "bfloat16", "float64"):
                 raise UserError(
-                    f"{describe(node)} works on {found}, and only float32 can be quantized.",
+                    f"{node} works on {found}, and only float32 can be quantized.",
                     "Export the model in float32, or use precision: fp16.",
                 )
 
 
-def _check_samples(net: Net, samples: Split) -> None:
+def _check_samples(net: StaticModel, samples: Split) -> None:
     feed = samples[0]
     for name in net.inputs:
         if name not in feed or feed[name].shape != net.shape(name):

@@ -1,13 +1,14 @@
 """Run a context binary on x86, with the HTP emulator that is part of libQnnHtp.so."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from htpforge.errors import UserError
+from htpforge.model.arrays import Feed
+from htpforge.parallel import in_order
 from htpforge.qnn.compile.compiler import compile_in
 from htpforge.qnn.compile.context import (
     UNSHARED,
@@ -21,45 +22,62 @@ from htpforge.qnn.graph import Graph
 from htpforge.qnn.sdk import library
 from htpforge.qnn.sdk.process import LibraryError, Worker
 from htpforge.qnn.socs import Target
+from htpforge.runners.base import Arrays, decode, encode
 
-Arrays = Mapping[str, np.ndarray]
+_MOST_WORKERS = 8  # Each holds its own copy of the binary.
 
 
 class Emulator:
-    """A loaded binary, in a process of its own. `info` is its context.json.
+    """The Runner for this machine: one process for each core, started when needed. `info` is context.json.
 
-    Arrays go in and come out with the float model's names, types and layouts. The emulator cannot load
-    shared weights, so for such a binary it runs the unshared twin that htp_compile leaves beside it.
+    It cannot load shared weights, so for such a binary it runs the unshared twin that lies beside it.
     """
 
+    name = "emulator"
+
     def __init__(self, binary: Path | bytes, info: Info, *, sdk: str | Path | None = None) -> None:
-        data = binary if isinstance(binary, bytes) else Path(binary).read_bytes()
+        self._data = binary if isinstance(binary, bytes) else Path(binary).read_bytes()
         if info.get("unshared_sha256") and not isinstance(binary, bytes):
-            data = _twin(Path(binary), data, info) or data
-        self.info = info
-        self._worker = Worker(sdk)
-        label = "The binary" if isinstance(binary, bytes) else str(binary)
-        try:
-            if not _interface(info) <= _interface(_load(self._worker, data, label)):
-                raise UserError(f"{label} does not match its context.json.", "Rebuild both with doit.")
-        except BaseException:
-            self.close()
-            raise
+            self._data = _twin(Path(binary), self._data, info) or self._data
+        self._label = "The binary" if isinstance(binary, bytes) else str(binary)
+        self._info, self._sdk = info, sdk
+        self._workers: list[Worker] = []
+        self._idle = [self._start()]
 
-    def run(self, feed: Arrays, graph: str | None = None) -> dict[str, np.ndarray]:
-        return _run(self._worker, find_graph(self.info, graph), feed)
+    def run(self, graph: str, feeds: Iterable[Arrays]) -> Iterator[Feed]:
+        entry = find_graph(self._info, graph)
 
-    def close(self) -> None:
-        self._worker.close()
+        def run_one(feed: Arrays) -> Feed:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                worker = self._start()
+            try:
+                return _run(worker, entry, feed)
+            finally:
+                self._idle.append(worker)
+
+        return in_order(run_one, feeds, min(len(os.sched_getaffinity(0)), _MOST_WORKERS))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        for worker in self._workers:
+            worker.close()
+
+    def _start(self) -> Worker:
+        self._workers.append(worker := Worker(self._sdk))
+        try:
+            if not _interface(self._info) <= _interface(_load(worker, self._data, self._label)):
+                raise UserError(f"{self._label} does not match its context.json.", "Rebuild both with doit.")
+        except BaseException:
+            worker.close()
+            raise
+        return worker
 
 
-def emulate(graph: Graph, feeds: Iterable[Arrays], *, soc: str = "SM8650") -> list[dict[str, np.ndarray]]:
+def emulate(graph: Graph, feeds: Iterable[Arrays], *, soc: str = "SM8650") -> list[Feed]:
     """Compile a graph and run it on each feed, in one process."""
     with Worker() as worker:
         binary = compile_in(worker, [graph], Target.of(soc))
@@ -104,43 +122,7 @@ def _load(worker: Worker, binary: bytes, label: str) -> Info:
     return info
 
 
-def _run(worker: Worker, graph: Info, feed: Arrays) -> dict[str, np.ndarray]:
-    inputs = {port["name"]: _encode(port, feed) for port in graph["inputs"]}
+def _run(worker: Worker, graph: Info, feed: Arrays) -> Feed:
+    inputs = {port["name"]: encode(port, feed) for port in graph["inputs"]}
     outputs = worker.call("execute", graph["name"], inputs)
-    return {port["source"]["name"]: _decode(port, outputs[port["name"]]) for port in graph["outputs"]}
-
-
-def _encode(port: Info, feed: Arrays) -> bytes:
-    source, dtype = port["source"], np.dtype(port["dtype"])
-    name = source["name"]
-    if name not in feed:
-        raise UserError(
-            f"The binary needs input {name!r}, and was given {', '.join(map(repr, feed)) or 'none'}."
-        )
-    array = np.asarray(feed[name])
-    if list(array.shape) != list(source["shape"]):
-        raise UserError(f"Input {name!r} must have shape {list(source['shape'])}, not {list(array.shape)}.")
-    permutation = source["permutation"] or range(len(port["shape"]))
-    array = array.reshape([port["shape"][axis] for axis in permutation]).transpose(np.argsort(permutation))
-    with np.errstate(over="ignore"):
-        if dtype.kind in "iu":
-            limits = np.iinfo(port["dtype"])
-            if encoding := port["encoding"]:  # As ONNX's QuantizeLinear, so that the wrapper gives the same.
-                steps = np.rint(np.nan_to_num(array.astype(np.float32)) / np.float32(encoding["scale"]))
-                array = np.clip(steps.astype(np.float64) - encoding["offset"], limits.min, limits.max)
-            elif not limits.min <= array.min() <= array.max() <= limits.max:
-                raise UserError(
-                    f"Input {name!r} has values from {array.min()} to {array.max()}, beyond {dtype}."
-                )
-        return array.astype(dtype).tobytes()
-
-
-def _decode(port: Info, data: bytes) -> np.ndarray:
-    source = port["source"]
-    array = np.frombuffer(data, port["dtype"]).reshape(port["shape"])
-    if encoding := port["encoding"]:
-        array = (array.astype(np.int64) + encoding["offset"]).astype(np.float32) * np.float32(
-            encoding["scale"]
-        )
-    array = array.transpose(source["permutation"] or None)
-    return array.reshape(source["shape"]).astype(source["dtype"], order="C")
+    return {port["source"]["name"]: decode(port, outputs[port["name"]]) for port in graph["outputs"]}

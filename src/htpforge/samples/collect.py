@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.model.arrays import Feed
 from htpforge.parallel import in_order, thread_count
 from htpforge.samples.inputs import ModelInput
 from htpforge.samples.reader import Reader, Sample
-from htpforge.samples.store import Feed, SampleSet, evenly_spaced, write_samples
+from htpforge.samples.store import SampleSet, evenly_spaced, write_samples
 from htpforge.sources.archives import unpacked
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from htpforge.errors import UserError, did_you_mean
-from htpforge.samples.store import Feed
+from htpforge.model.arrays import Feed
 
 if TYPE_CHECKING:
     import onnx

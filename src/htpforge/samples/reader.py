@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.model.arrays import Feed
 from htpforge.samples import arrays, images, inference_yml, input_list
 from htpforge.samples.inputs import ModelInput, make_feed, model_inputs
-from htpforge.samples.store import Feed
 from htpforge.sources.receipt import sha256_of
 
 _ARRAY_ENDINGS = {".npy", ".npz", ".raw"}
@@ -45,9 +45,9 @@ class Reader:
         cls, path: Path, preprocess: Any = None, raw_layout: str = "channel_last", raw_dtype: str = "float32"
     ) -> "Reader":
         """A reader for the static ONNX model at `path`."""
-        import onnx
+        from htpforge.model.io import load_graph
 
-        model = onnx.load(path, load_external_data=False)
+        model = load_graph(path)
         metadata = {entry.key: entry.value for entry in model.metadata_props}
         return cls(model_inputs(model), preprocess, metadata, raw_layout, raw_dtype)
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.model.arrays import Feed
 
 FORMAT_VERSION = 1
-Feed = dict[str, np.ndarray]
+
 """One sample: an array for each of the float model's inputs, in its type and shape."""
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import onnx
 
+from htpforge.api import Progress, no_progress
 from htpforge.errors import UserError
+from htpforge.model.io import load
 from htpforge.quant.measure.diagnose import layer_errors
-from htpforge.runners.emulator import Emulator
+from htpforge.runners.base import Runner
 from htpforge.samples.inputs import model_inputs
 from htpforge.samples.store import SampleSet, read_samples
-from htpforge.verify.compare import Metric, Progress, compare
+from htpforge.verify.compare import Metric, compare
 from htpforge.verify.gate import Thresholds, enforce
 from htpforge.verify.metrics import DB_LIMIT
 
@@ -30,20 +32,20 @@ class Reference:
 
 
 def verify(
-    open_emulator: Callable[[], Emulator],
+    runner: Runner,
     info: Mapping[str, Any],
     reference_for: Callable[[Mapping[str, str]], Reference],
     limits: Thresholds,
     *,
     limit: int | None = None,
     metric: Metric | None = None,
-    progress: Progress = lambda *_: None,
+    progress: Progress = no_progress,
 ) -> dict[str, Any]:
     """Measure each graph in `info` (context.json), and raise at the first that fails the gate."""
     graphs = []
     for graph in info["graphs"]:
         reference = reference_for(graph["axes"])
-        model = onnx.load(reference.model)
+        model = load(reference.model)
         _check_interface(graph, model)
         samples = read_samples(reference.samples)
         if not (used := samples.holdout.spread(limit)):
@@ -62,19 +64,17 @@ def verify(
                 "random": samples.random,
             },
             "preprocess": samples.preprocess,
-            **compare(
-                open_emulator, graph["name"], reference.model, used, metric=metric, bgr=bgr, progress=progress
-            ),
+            **compare(runner, graph["name"], model, used, metric=metric, bgr=bgr, progress=progress),
             "layers": _layers(model, reference.quantized, samples, info["arch"]),
         }
-        print(*_summary(entry), sep="\n")
+        print(*_summary(entry, runner.name), sep="\n")
         enforce(entry, limits)
         graphs.append(entry)
     return {
         "version": FORMAT_VERSION,
         "soc": info["soc"],
         "context_sha256": info["sha256"],
-        "ran_on": "emulator",
+        "ran_on": runner.name,
         # The emulator cannot load shared weights, so it runs the same graphs compiled without sharing.
         "ran_unshared_twin": bool(info.get("shared_weights_bytes")),
         "passed": True,
@@ -122,12 +122,12 @@ def _layers(
         return value if isinstance(value, str) else round(max(-DB_LIMIT, min(DB_LIMIT, float(value))), 1)
 
     few = samples.calibration.spread(_DIAGNOSED_SAMPLES)
-    found = layer_errors(model, onnx.load(quantized), few, int(arch.removeprefix("v")) if arch else None)
+    found = layer_errors(model, load(quantized), few, int(arch.removeprefix("v")) if arch else None)
     return [{key: plain(value) for key, value in asdict(layer).items()} for layer in found]
 
 
-def _summary(graph: Mapping[str, Any]) -> Sequence[str]:
-    lines = [f"{graph['name']}: {_count(graph['samples'])} on the emulator"]
+def _summary(graph: Mapping[str, Any], ran_on: str) -> Sequence[str]:
+    lines = [f"{graph['name']}: {_count(graph['samples'])} on the {ran_on}"]
     for output in graph["outputs"]:
         top1 = "" if output["top1_agreement"] is None else f", top-1 {output['top1_agreement']:.1%}"
         lines.append(f"  {output['name']}: {output['sqnr_db']:.1f} dB, cosine {output['cosine']:.5f}{top1}")

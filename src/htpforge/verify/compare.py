@@ -1,27 +1,23 @@
 """Running one graph of a binary beside its float model, and saying how far apart they are."""
 
 import math
-import os
-import queue
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
+from htpforge.api import Progress, no_progress
 from htpforge.errors import UserError
-from htpforge.runners.emulator import Emulator
-from htpforge.runtime import cpu_session
-from htpforge.samples.store import Feed, Split
+from htpforge.model.arrays import Feed
+from htpforge.runners.base import Runner
+from htpforge.runtime import Session, cpu_session
+from htpforge.samples.store import Split
 from htpforge.verify import previews
 from htpforge.verify.metrics import Score, score
 
 Metric = Callable[[Feed, Feed], float]
-Progress = Callable[[str, int, int], None]
-_MAX_EMULATORS = 8  # Each holds its own copy of the binary.
 _SHOWN_SAMPLES = 3
 
 
@@ -38,20 +34,20 @@ class _Result:
 
 
 def compare(
-    open_emulator: Callable[[], Emulator],
+    runner: Runner,
     graph: str,
-    model: Path,
+    model: onnx.ModelProto,
     samples: Split,
     *,
     metric: Metric | None = None,
     bgr: bool = False,
-    progress: Progress = lambda *_: None,
+    progress: Progress = no_progress,
 ) -> dict[str, Any]:
     """The `outputs`, `metric` and `worst_samples` of a graph's entry in accuracy.json."""
     scores: list[Mapping[str, Score]] = []
     measured: list[float] = []
     worst: list[_Result] = []
-    for result in _run(open_emulator, graph, model, samples):
+    for result in _run(runner, graph, model, samples):
         scores.append(result.scores)
         if metric:
             measured.append(_measure(metric, result, samples.sources[result.index]))
@@ -67,32 +63,16 @@ def compare(
     }
 
 
-def _run(open_emulator: Callable[[], Emulator], graph: str, model: Path, samples: Split) -> Iterator[_Result]:
-    """Results in the samples' order, from one emulator for each core."""
-    session = cpu_session(model)
-    names = [output.name for output in session.get_outputs()]
-    workers = min(len(os.sched_getaffinity(0)), len(samples), _MAX_EMULATORS)
-    idle: queue.SimpleQueue[Emulator] = queue.SimpleQueue()
-
-    def run(index: int) -> _Result:
-        feed, source = samples[index], samples.sources[index]
-        expected = dict(zip(names, _run_float(session, feed, source), strict=True))
-        emulator = idle.get()
-        try:
-            actual = emulator.run(feed, graph)
-        finally:
-            idle.put(emulator)
-        return _Result(index, expected, actual, {name: score(expected[name], actual[name]) for name in names})
-
-    with ExitStack() as stack:
-        for _ in range(workers):
-            idle.put(stack.enter_context(open_emulator()))
-        pool = ThreadPoolExecutor(workers)
-        stack.callback(pool.shutdown, cancel_futures=True)
-        yield from pool.map(run, range(len(samples)))
+def _run(runner: Runner, graph: str, model: onnx.ModelProto, samples: Split) -> Iterator[_Result]:
+    session, names = cpu_session(model), [output.name for output in model.graph.output]
+    results = runner.run(graph, samples)
+    for index, feed in enumerate(samples):
+        expected = dict(zip(names, _run_float(session, feed, samples.sources[index]), strict=True))
+        actual = next(results)
+        yield _Result(index, expected, actual, {name: score(expected[name], actual[name]) for name in names})
 
 
-def _run_float(session: Any, feed: Feed, source: str) -> list[np.ndarray]:
+def _run_float(session: Session, feed: Feed, source: str) -> list[np.ndarray]:
     try:
         outputs = session.run(None, feed)
     except Exception as error:  # ONNX Runtime's errors have no common base.

@@ -17,18 +17,9 @@ from htpforge.graph.values import (
     rank,
     scalar,
 )
+from htpforge.model.ops import OPS
 
-# Ops that quantizers let run on the integers themselves, and which of their inputs hold such integers.
-_ON_INTEGERS = {
-    **dict.fromkeys(["DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Reshape", "Resize"], (0,)),
-    **dict.fromkeys(["Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"], (0,)),
-    "Clip": (0, 1, 2),
-    "Concat": None,
-    "Max": None,
-    "Min": None,
-    "Pad": (0, 2),
-    "Where": (1, 2),
-}
+_ON_INTEGERS = [op for op, row in OPS.items() if row.on_integers]
 
 
 def on_integers(g: Editor, node: ir.Node) -> bool:
@@ -47,8 +38,8 @@ def on_integers(g: Editor, node: ir.Node) -> bool:
     inputs: list[ir.Value | None] = list(op.inputs)
     if op.op_type == "Pad" and optional(op, 2) is None:
         inputs[2:3] = [g.constant(np.zeros((), dtype(x)))]
-    for index in _ON_INTEGERS[op.op_type] or range(len(inputs)):
-        if index >= len(inputs) or inputs[index] is None:
+    for index in range(len(inputs)):
+        if index not in OPS[op.op_type].on_integers or inputs[index] is None:
             continue
         limit = scalar(inputs[index]) if index and op.op_type in ("Clip", "Pad") else None
         if limit is None:

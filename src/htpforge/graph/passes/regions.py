@@ -23,11 +23,12 @@ from htpforge.graph.values import (
     set_attribute,
     shape,
 )
+from htpforge.model.ops import OPS, Kind
 
-_ELEMENTWISE = {
-    *("Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish"),
-    *("LeakyRelu", "Log", "Max", "Min", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Sigmoid", "Softplus"),
-    *("Sqrt", "Sub", "Tanh", "Where"),
+_ELEMENTWISE = {op for op, row in OPS.items() if row.kind is Kind.ELEMENTWISE} - {
+    *("And", "Atan", "Ceil", "Cos", "Equal", "Floor", "Greater", "GreaterOrEqual", "IsNaN", "Less", "Mean"),
+    *("LessOrEqual", "Mish", "Mod", "Not", "Or", "PRelu", "Round", "Selu", "Sign", "Sin", "Softsign", "Sum"),
+    *("ThresholdedRelu", "Xor"),
 }
 _ON_LAST_AXIS = {"LayerNormalization", "LogSoftmax", "Softmax"}
 

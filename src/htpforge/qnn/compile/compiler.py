@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.model.arrays import place_of
 from htpforge.qnn.checks import check_fits, check_graph, describe_node
 from htpforge.qnn.compile.isolate import find_culprit
 from htpforge.qnn.compile.narrow import with_narrow_factors
@@ -109,17 +110,18 @@ def _plain_graph(graph: Graph) -> dict[str, Any]:
 
 
 def _plain(value: Tensor | Scalar) -> dict[str, Any]:
-    """Built-in types only: the worker has no numpy."""
+    """Built-in types only: the worker has no numpy. It maps for itself the weights that are in a file."""
     if isinstance(value, Scalar):
         return {"dtype": int(value.dtype), "data": np.array(value.value, value.dtype.numpy).tobytes()}
     encoding = value.encoding
-    pairs = zip(encoding.scales, encoding.offsets, strict=True) if encoding else ()
+    pairs = zip(encoding.scale.tolist(), (-encoding.zero_point).tolist(), strict=True) if encoding else ()
+    data = None if value.data is None else np.asarray(value.data, value.dtype.numpy)
     return {
         "name": value.name,
         "role": int(value.role),
         "dtype": int(value.dtype),
         "shape": [int(extent) for extent in value.shape],
-        "encoding": [(float(scale), int(offset)) for scale, offset in pairs],
+        "encoding": list(pairs),
         "axis": None if encoding is None or encoding.axis is None else int(encoding.axis),
-        "data": None if value.data is None else np.asarray(value.data, value.dtype.numpy).tobytes(),
+        "data": None if data is None else place_of(data) or data.tobytes(),
     }

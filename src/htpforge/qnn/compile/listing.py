@@ -93,8 +93,8 @@ def _tensor(tensor: Tensor) -> str:
     if encoding is None:
         return text
     if encoding.axis is None:
-        return f"{text}{{scale={encoding.scales[0]:.9g} offset={encoding.offsets[0]}}}"
-    return f"{text}{{axis={encoding.axis} scales={min(encoding.scales):.9g}..{max(encoding.scales):.9g}}}"
+        return f"{text}{{scale={encoding.step:.9g} offset={-encoding.zero}}}"
+    return f"{text}{{axis={encoding.axis} scales={encoding.scale.min():.9g}..{encoding.scale.max():.9g}}}"
 
 
 def _name(name: str) -> str:

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from htpforge.errors import BuildWarning, some
-from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Tensor
+from htpforge.model.encoding import Encoding
+from htpforge.qnn.graph import DataType, Graph, Node, Role, Tensor
 
 
 def with_narrow_factors(graph: Graph) -> Graph:
@@ -35,11 +36,10 @@ def with_narrow_factors(graph: Graph) -> Graph:
 
 def _narrowed(wide: Tensor, name: str) -> Tensor:
     assert wide.encoding is not None
-    (scale,), (offset,) = wide.encoding.scales, wide.encoding.offsets
-    encoding = Encoding((float(np.float32(scale * 257)),), (round(offset / 257),))
+    encoding = Encoding.of("uint8", wide.encoding.step * 257, round(wide.encoding.zero / 257))
     if wide.data is None:
         return Tensor(name, Role.INTERMEDIATE, DataType.UFIXED_POINT_8, wide.shape, encoding)
-    steps = np.rint((wide.data.astype(np.int32) + offset) / 257) - encoding.offsets[0]
+    steps = np.rint((wide.data.astype(np.int32) - wide.encoding.zero) / 257) + encoding.zero
     return Tensor(
         name,
         Role.CONSTANT,

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from htpforge.errors import UserError, some
+from htpforge.model.io import load, load_graph, save
 from htpforge.qnn.compile import ort_compile
 from htpforge.qnn.graph import Source
 from htpforge.qnn.sdk.process import describe_exit, library_environment, reasons_in
@@ -30,7 +30,7 @@ def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[byte
     search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "model.onnx").write_bytes(_load(model).SerializeToString())
+        save(load(model), folder / "model.onnx", folder / "model.data")
         done = subprocess.run(
             [sys.executable, "-P", ort_compile.__file__, *arguments],
             cwd=folder,
@@ -55,16 +55,9 @@ def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[byte
                 "Try backend: native, or another precision.",
             )
         result = folder / "model_ctx.onnx"
-        name, sources = _read_result(onnx.load(result if result.exists() else model), soc, reasons)
+        name, sources = _read_result(load_graph(result if result.exists() else model), soc, reasons)
         [binary] = folder.glob("*.bin")
         return binary.read_bytes(), name, sources
-
-
-def _load(path: Path) -> onnx.ModelProto:
-    try:
-        return onnx.load(path, format="protobuf")
-    except DecodeError:
-        raise UserError(f"{path} is not a whole ONNX model.", "Give the model.onnx of calibrate.") from None
 
 
 def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, dict[str, Source]]:

@@ -145,8 +145,8 @@ def _quantization(lines: list[str], tensor: Tensor, label: str) -> str:
     if encoding is None:
         kind, value = "UNDEFINED", ".scaleOffsetEncoding= {.scale= 0.0f, .offset= 0}"
     else:
-        scales = _literals(encoding.scales, DataType.FLOAT_32)[1]
-        pairs = [f"{{.scale= {s}, .offset= {o}}}" for s, o in zip(scales, encoding.offsets, strict=True)]
+        scales = _literals(encoding.scale, DataType.FLOAT_32)[1]
+        pairs = [f"{{.scale= {s}, .offset= {o}}}" for s, o in zip(scales, -encoding.zero_point, strict=True)]
         kind, value = "SCALE_OFFSET", f".scaleOffsetEncoding= {pairs[0]}"
         if encoding.axis is not None:
             array = _array(lines, "Qnn_ScaleOffset_t", f"scaleOffset_{label}", pairs, one_a_line=True)

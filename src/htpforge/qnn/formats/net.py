@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.model.encoding import Encoding
 from htpforge.qnn.formats.weights import identifiers
-from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Source, Tensor
+from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Source, Tensor
 from htpforge.qnn.sdk.capi import OP_PACKAGE, PER_AXIS, PER_TENSOR, UNDEFINED
 
 VERSION = 1
@@ -139,8 +140,7 @@ def _quantization_json(tensor: Tensor) -> Json:
     if encoding is None:
         none = {"definition": UNDEFINED, "encoding": UNDEFINED, "is_overridden": False}
         return {**none, "scale_offset": grid(0.0, 0)}
-    scales = np.asarray(encoding.scales, np.float32).tolist()
-    grids = [grid(scale, int(offset)) for scale, offset in zip(scales, encoding.offsets, strict=True)]
+    grids = list(map(grid, encoding.scale.tolist(), (-encoding.zero_point).tolist()))
     if encoding.axis is None:
         return {"definition": 1, "encoding": PER_TENSOR, "is_overridden": False, "scale_offset": grids[0]}
     per_axis = {"axis": int(encoding.axis), "num_scale_offsets": len(grids), "scale_offsets": grids}
@@ -207,7 +207,9 @@ def _read_encoding(entry: Json) -> Encoding | None:
         grids, axis = params["axis_scale_offset"]["scale_offsets"], params["axis_scale_offset"]["axis"]
     else:
         raise ValueError(f"only per-tensor and per-axis encodings are read, not kind {params['encoding']}")
-    return Encoding(tuple(float(g["scale"]) for g in grids), tuple(int(g["offset"]) for g in grids), axis)
+    dtype = DataType(entry["data_type"])
+    kind = f"{'uint' if dtype.numpy.kind == 'u' else 'int'}{dtype.bits}"
+    return Encoding.of(kind, [float(g["scale"]) for g in grids], [-int(g["offset"]) for g in grids], axis)
 
 
 def _read_node(name: str, entry: Json) -> Node:

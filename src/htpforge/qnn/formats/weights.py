@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.model.arrays import map_file
 from htpforge.qnn.graph import Graph, Role
 
 _LONGEST = 88  # A ustar name has 100 bytes, and must also hold a counter and ".raw".
@@ -46,15 +47,14 @@ def read_weights(graph: Graph, path: Path, files: Mapping[str, str]) -> None:
     fix = "Use the model.bin that was written together with the model_net.json."
     try:
         with tarfile.open(path, "r:") as archive:
-            members = {
-                m.name: file.read() for m in archive if m.isfile() and (file := archive.extractfile(m))
-            }
+            whole, found = map_file(path), [m for m in archive if m.isfile() and not m.issparse()]
+            members = {m.name: whole[m.offset_data : m.offset_data + m.size] for m in found}
     except tarfile.TarError as error:
         raise UserError(f"{path} is not a whole tar of weights: {error}.", fix) from None
     for name, file_name in files.items():
         tensor, data = graph.tensors[name], members.get(file_name)
         size = math.prod(tensor.shape) * tensor.dtype.numpy.itemsize
         if data is None or len(data) != size:
-            found = "is missing" if data is None else f"has {len(data)} bytes, not {size}"
-            raise UserError(f"{path}: {file_name}, for constant {name!r}, {found}.", fix)
-        tensor.data = np.frombuffer(data, tensor.dtype.numpy.newbyteorder("<")).reshape(tensor.shape)
+            fault = "is missing" if data is None else f"has {len(data)} bytes, not {size}"
+            raise UserError(f"{path}: {file_name}, for constant {name!r}, {fault}.", fix)
+        tensor.data = data.view(tensor.dtype.numpy.newbyteorder("<")).reshape(tensor.shape)

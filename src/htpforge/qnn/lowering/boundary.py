@@ -1,27 +1,19 @@
 """The graph's inputs and outputs: which of them go channel-last, and how they are declared."""
 
 from htpforge.graph.views import MAX_TENSOR_RANK, Shape, inverse
+from htpforge.model.ops import QDQ, facts
+from htpforge.model.static import StaticModel
 from htpforge.qnn.graph import Role, Source, Tensor
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import INT32, UINT8, Unsupported
 from htpforge.qnn.lowering.layouts import in_order, stored_shape
-from htpforge.qnn.lowering.model import DEQUANTIZE, QUANTIZE, Model
 from htpforge.qnn.lowering.ops.elementwise import recast
 from htpforge.qnn.lowering.ops.quantize import to_steps
 from htpforge.qnn.lowering.values import Activation, Value, format_of
-
-SPATIAL = {
-    *("Conv", "ConvTranspose", "Resize", "GridSample", "DepthToSpace", "SpaceToDepth", "LRN"),
-    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
-    *("BatchNormalization", "InstanceNormalization", "GroupNormalization"),
-}
-"""Ops whose first input and output have their channels on axis 1."""
-
-REARRANGING = {"Transpose", "Reshape", "MatMul", "Einsum", "LSTM", "GRU", "GatherND", "ScatterND"}
-"""Ops after which an axis no longer means what it did."""
+from htpforge.qnn.lowering.wanted import dtype_of, shape_of, wanted_format
 
 
-def channel_first(model: Model) -> set[str]:
+def channel_first(model: StaticModel) -> set[str]:
     """The inputs and outputs that have their channels on axis 1.
 
     A tensor has if its axes are those of a convolution's or pool's. One of rank 4 or 5 is also taken to have,
@@ -36,15 +28,16 @@ def channel_first(model: Model) -> set[str]:
             name = family[name]
         return name
 
-    spatial, rearranged = [], []
-    for step in model.steps:
+    spatial: list[str] = []
+    rearranged: list[str] = []
+    for step in model.nodes:
         result = step.outputs[0]
-        if step.op in SPATIAL:
+        if facts(step.op).channels_first:
             spatial += [step.inputs[0], result]
             rearranged += step.inputs[1:] if step.op == "GridSample" else []
-        elif step.op in REARRANGING:
-            rearranged += step.inputs + step.outputs
-        elif step.op in (QUANTIZE, DEQUANTIZE):
+        elif facts(step.op).rearranges:
+            rearranged += [*step.inputs, *step.outputs]
+        elif step.op in QDQ:
             family[root(result)] = root(step.inputs[0])
         else:
             for name in (*step.inputs, *step.outputs):
@@ -60,9 +53,9 @@ def channel_first(model: Model) -> set[str]:
 
 
 def declare_input(g: Builder, name: str, move_channels: bool) -> Activation:
-    shape = g.model.shape(name)
+    shape = shape_of(g.model, name)
     order = _order(shape, move_channels)
-    format = UINT8 if g.model.dtype(name) == "uint8" else g.model.wanted(name)
+    format = UINT8 if g.model.dtype(name) == "uint8" else wanted_format(g.model, name)
     tensor = g.draft.tensor(name, stored_shape(shape, in_order(order)), format)
     _expose(g, tensor, name, Role.INPUT, order)
     return g.read(tensor, in_order(order), shape)
@@ -75,7 +68,7 @@ def widened(g: Builder, x: Activation) -> Activation:
 
 def declare_output(g: Builder, name: str, value: Value, move_channels: bool) -> Tensor:
     order = _order(value.shape, move_channels)
-    if isinstance(value, Activation) and value.format.is_quantized and g.model.dtype(name).kind in "iu":
+    if isinstance(value, Activation) and value.format.is_quantized and dtype_of(g.model, name).kind in "iu":
         value = to_steps(g, value, g.model.dtype(name))
     tensor = g.place(value, in_order(order))
     if tensor.role is not Role.INTERMEDIATE:  # It is an input, a constant or another output as well.
@@ -92,16 +85,16 @@ def _expose(g: Builder, tensor: Tensor, name: str, role: Role, order: list[int])
         wish = g.draft.unique(wish)
     tensor.name = wish
     tensor.role = role
-    tensor.source = Source(name, g.model.dtype(name).name, g.model.shape(name), inverse(order))
+    tensor.source = Source(name, dtype_of(g.model, name).name, shape_of(g.model, name), inverse(order))
 
 
 def _order(shape: Shape, move_channels: bool) -> list[int]:
     return [0, *range(2, len(shape)), 1] if move_channels else list(range(len(shape)))
 
 
-def _rank(model: Model, name: str) -> int:
-    while name not in model.types and name in model.producers:
-        if model.producers[name].op not in (QUANTIZE, DEQUANTIZE):
+def _rank(model: StaticModel, name: str) -> int:
+    while name not in model.types and name in model.producer:
+        if model.producer[name].op not in QDQ:
             break
-        name = model.producers[name].inputs[0]
-    return len(model.types[name][0]) if name in model.types else -1
+        name = model.producer[name].inputs[0]
+    return len(model.shape(name)) if model.is_known(name) else -1

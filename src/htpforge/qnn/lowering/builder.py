@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from htpforge.graph.views import MAX_TENSOR_RANK, Run, Shape, View, inverse, transposes
+from htpforge.model.static import Node, StaticModel
 from htpforge.qnn.graph import Role, Tensor
 from htpforge.qnn.lowering.draft import Draft
 from htpforge.qnn.lowering.formats import FP16, Format, Unsupported, plain_format
 from htpforge.qnn.lowering.layouts import MAX_RANK, Layout, axis_order, stored_shape
-from htpforge.qnn.lowering.model import Model, Step
 from htpforge.qnn.lowering.values import Activation, Constant, Value, format_of
+from htpforge.qnn.lowering.wanted import shape_of, wanted_format
 
 MAX = 10
 """ElementWiseBinary's operation."""
@@ -21,10 +22,10 @@ AS_GOOD_AS_INFINITE = 1e9
 
 
 class Builder:
-    step: Step
+    step: Node
     """The ONNX node being lowered."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: StaticModel) -> None:
         self.model = model
         self.draft = Draft([*model.inputs, *model.outputs])
         self._ordered: dict[tuple[int, tuple[Run, ...]], Tensor] = {}
@@ -33,12 +34,12 @@ class Builder:
     @property
     def shape(self) -> Shape:
         """Of the ONNX node's first output."""
-        return self.model.shape(self.step.outputs[0])
+        return shape_of(self.model, self.step.outputs[0])
 
     @property
     def wanted(self) -> Format:
         """The format that the model asks for the node's first output."""
-        return self.model.wanted(self.step.outputs[0])
+        return wanted_format(self.model, self.step.outputs[0])
 
     def result_format(self, *inputs: Value) -> Format:
         """The format to compute in: the widest among the real inputs and the output, fp16 above all."""
@@ -179,9 +180,8 @@ def constant_format(x: Constant, like: Format | None) -> Format:
         return plain_format(x.data.dtype)
     if like is None or not like.is_quantized:
         return FP16
-    if x.scale is not None and x.scale.size == 1 and x.data.itemsize * 8 <= like.bits:
-        offset = np.iinfo(x.data.dtype).min - int(np.reshape(x.zero_point, ()))
-        return Format.fixed(x.data.itemsize * 8, x.scale.item(), offset).with_bits(like.bits)
+    if (own := x.encoding) and own.axis is None and own.bits <= like.bits:
+        return Format.fixed(own.bits, own.step, own.zero - own.limits[0]).with_bits(like.bits)
     if not np.isfinite(x.values).all():
         raise Unsupported(f"its constant '{x.name}' is not finite, so it cannot be quantized")
     return Format.covering(like.bits, float(x.values.min()), float(x.values.max()))

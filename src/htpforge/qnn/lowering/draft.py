@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from htpforge.qnn.graph import DataType, Encoding, Graph, Node, Role, Scalar, Tensor
+from htpforge.model.encoding import Encoding
+from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
 from htpforge.qnn.lowering.formats import Format
 
 _SCALAR_TYPES = {bool: DataType.BOOL_8, int: DataType.UINT_32, float: DataType.FLOAT_32}

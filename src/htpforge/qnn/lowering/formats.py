@@ -1,13 +1,12 @@
-"""How a tensor's elements are stored: a QNN type and, for fixed point, one scale and offset."""
+"""How a tensor's elements are stored: a QNN type and, for fixed point, an encoding."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from htpforge.qnn.graph import DataType, Encoding
-
-LARGEST_FACTOR = 0x7F7F
-"""HTP multiplies by a 16-bit factor as two signed bytes, which reach no further."""
+from htpforge.model.arrays import piecewise
+from htpforge.model.encoding import WEIGHT_LIMITS, Encoding
+from htpforge.qnn.graph import DataType
 
 
 class Unsupported(Exception):
@@ -16,22 +15,21 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Format:
-    """real = scale * (q + offset). Fixed-point activations are always unsigned, as HTP prefers."""
+    """Fixed-point activations are always unsigned, as HTP prefers, and have one scale."""
 
     dtype: DataType
-    scale: float = 0.0
-    offset: int = 0
+    encoding: Encoding | None = None
 
     @classmethod
-    def fixed(cls, bits: int, scale: float, offset: int) -> "Format":
-        return cls(DataType[f"UFIXED_POINT_{bits}"], float(np.float32(scale)), int(offset))
+    def fixed(cls, bits: int, scale: float, zero_point: int) -> "Format":
+        return cls(DataType[f"UFIXED_POINT_{bits}"], Encoding.of(f"uint{bits}", scale, zero_point))
 
     @classmethod
     def covering(cls, bits: int, low: float, high: float) -> "Format":
         """The grid over a range and zero. For zero alone it is narrow, which HTP rescales safely."""
         low, high = min(low, 0.0), max(high, 0.0)
         scale = (high - low or 1e-4) / (2**bits - 1)
-        return cls.fixed(bits, max(scale, float(np.finfo(np.float32).tiny)), round(low / scale))
+        return cls.fixed(bits, max(scale, float(np.finfo(np.float32).tiny)), -round(low / scale))
 
     @property
     def is_quantized(self) -> bool:
@@ -50,15 +48,17 @@ class Format:
         return self.dtype.bits
 
     @property
-    def encoding(self) -> Encoding | None:
-        return Encoding((self.scale,), (self.offset,)) if self.is_quantized else None
+    def scale(self) -> float:
+        return self.encoding.step if self.encoding else 0.0
+
+    @property
+    def zero(self) -> int:
+        return self.encoding.zero if self.encoding else 0
 
     @property
     def bounds(self) -> tuple[float, float]:
         """The least and the greatest value that can be stored."""
-        if not self.is_quantized:
-            return -np.inf, np.inf
-        return self.scale * self.offset, self.scale * (2**self.bits - 1 + self.offset)
+        return self.encoding.range if self.encoding else (-np.inf, np.inf)
 
     def spanning(self, low: float, high: float) -> "Format":
         """This element type for an intermediate result with a known range."""
@@ -68,34 +68,33 @@ class Format:
         """A grid that covers this one. Some kernels overflow on a very fine one."""
         if not self.is_quantized or self.scale >= scale:
             return self
-        return Format.fixed(self.bits, scale, round(self.bounds[0] / scale))
+        return Format.fixed(self.bits, scale, -round(self.bounds[0] / scale))
 
     def with_bits(self, bits: int) -> "Format":
         """The same range at another width. Widening keeps every value exactly."""
         if bits == self.bits or not self.is_quantized:
             return self
         if bits > self.bits:
-            return Format.fixed(bits, self.scale / 257, self.offset * 257)
+            return Format.fixed(bits, self.scale / 257, self.zero * 257)
         return Format.covering(bits, *self.bounds)
 
     def symmetric(self) -> "Format":
         """A 16-bit grid with zero in the middle that covers this one."""
-        if self.offset == -(2**15):
+        if self.zero == 2**15:
             return self
         low, high = self.bounds
-        return Format.fixed(16, max(-low, high) / LARGEST_FACTOR, -(2**15))
+        return Format.fixed(16, max(-low, high) / WEIGHT_LIMITS[16], 2**15)
 
     def store(self, values: np.ndarray) -> np.ndarray:
         """Values in this format. What is out of range saturates."""
         target = self.dtype.numpy
-        if self.is_quantized:
-            steps = np.rint(np.asarray(values, np.float64) / self.scale) - self.offset
-            return np.clip(steps, 0, 2**self.bits - 1).astype(target)
+        if self.encoding:
+            return self.encoding.quantize(np.asarray(values))
         if target.kind == "b":
             return np.asarray(values, target)
         limits = np.finfo(target) if target.kind == "f" else np.iinfo(target)
         wide = np.asarray(values, np.float32 if target.kind == "f" else np.int64)
-        return np.clip(wide, limits.min, limits.max).astype(target)
+        return piecewise(lambda piece: np.clip(piece, limits.min, limits.max), target, wide)
 
 
 FP16 = Format(DataType.FLOAT_16)
@@ -121,4 +120,4 @@ def quantized_format(scale: np.ndarray, zero_point: np.ndarray) -> Format:
     if not 0 < scale.item() < np.inf:
         raise Unsupported(f"its scale is {scale.item():g}")
     limits = np.iinfo(zero_point.dtype)
-    return Format.fixed(limits.bits, scale.item(), limits.min - int(zero_point.item()))
+    return Format.fixed(limits.bits, scale.item(), int(zero_point.item()) - limits.min)

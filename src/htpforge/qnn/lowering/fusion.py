@@ -1,16 +1,19 @@
 """Neighbouring ONNX nodes that are one QNN op."""
 
-from htpforge.qnn.lowering.model import DEQUANTIZE, QUANTIZE, Model, Step
+from htpforge.model.ops import QDQ, QUANTIZE
+from htpforge.model.static import Node, StaticModel
+from htpforge.qnn.lowering.wanted import past_rounding
 
 
-def fuse_biases(model: Model) -> None:
+def fuse_biases(model: StaticModel) -> StaticModel:
     """MatMul by a constant, then Add of a row, is a Gemm of any rank. The sum is then rounded only once."""
-    dropped: set[Step] = set()
-    for step in model.steps:
+    dropped: set[Node] = set()
+    fused: dict[Node, Node] = {}
+    for step in model.nodes:
         if step.op != "MatMul" or len(weight := _constant_shape(model, step.inputs[1]) or ()) != 2:
             continue
-        product = model.past_rounding(step.outputs[0])
-        add = model.sole_reader(product)
+        product = past_rounding(model, step.outputs[0])
+        add = model.only_reader(product)
         if add is None or add.op != "Add":
             continue
         bias = add.inputs[add.inputs[0] == product]
@@ -21,15 +24,14 @@ def fuse_biases(model: Model) -> None:
         )
         if is_row and same_shape and rounded_alike:
             while product != step.outputs[0]:
-                dropped.add(model.producers[product])
-                product = model.producers[product].inputs[0]
+                dropped.add(model.producer[product])
+                product = model.producer[product].inputs[0]
             dropped.add(step)
-            add.name, add.op, add.inputs = step.name, "Gemm", [*step.inputs, bias]
-    model.steps = [step for step in model.steps if step not in dropped]
-    model.index()
+            fused[add] = Node(step.name, "Gemm", [*step.inputs, bias], add.outputs)
+    return model.copy(fused.get(step, step) for step in model.nodes if step not in dropped)
 
 
-def _constant_shape(model: Model, name: str) -> tuple[int, ...] | None:
-    while name in model.producers and model.producers[name].op in (QUANTIZE, DEQUANTIZE):
-        name = model.producers[name].inputs[0]
+def _constant_shape(model: StaticModel, name: str) -> tuple[int, ...] | None:
+    while name in model.producer and model.producer[name].op in QDQ:
+        name = model.producer[name].inputs[0]
     return model.constants[name].shape if name in model.constants else None

@@ -1,12 +1,13 @@
 """What stands for an ONNX tensor while lowering: a view of a QNN tensor, or a constant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from htpforge.graph.views import Shape, View
+from htpforge.model.encoding import Encoding
 from htpforge.qnn.graph import Tensor
 from htpforge.qnn.lowering.formats import Format, Unsupported
 
@@ -40,12 +41,11 @@ class Activation:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """With a `scale`, `data` holds quantized steps; `scale` and `zero_point` broadcast against it."""
+    """With an `encoding`, `data` holds quantized steps."""
 
     name: str
     data: np.ndarray
-    scale: np.ndarray | None = None
-    zero_point: np.ndarray | int = 0
+    encoding: Encoding | None = None
 
     @property
     def shape(self) -> Shape:
@@ -53,55 +53,46 @@ class Constant:
 
     @property
     def is_real(self) -> bool:
-        return self.scale is not None or self.data.dtype.kind == "f"
-
-    @property
-    def has_one_scale(self) -> bool:
-        return self.scale is not None and self.scale.size == 1
+        return self.encoding is not None or self.data.dtype.kind == "f"
 
     @property
     def values(self) -> np.ndarray:
-        if self.scale is None:
+        if self.encoding is None:
             return self.data
-        precision = np.float64 if self.data.itemsize > 2 else np.float32
-        return (self.data.astype(precision) - np.asarray(self.zero_point, precision)) * self.scale
+        if self.encoding.bits <= 16:
+            return self.encoding.dequantize(self.data)
+        scale, zero_point = self.encoding.spread(self.shape)
+        return (self.data.astype(np.float64) - zero_point) * scale
 
     def reshaped(self, shape: Sequence[int]) -> "Constant":
-        data = self.data.reshape(shape)
-        if self.scale is None:
+        data, encoding = self.data.reshape(shape), self.encoding
+        if encoding is None or encoding.axis is None:
             return replace(self, data=data)
-        scale, zero_point = (self._spread(part, tuple(shape)) for part in (self.scale, self.zero_point))
-        return Constant(self.name, data, scale, zero_point)
+        place = prod(self.shape[: encoding.axis]), self.shape[encoding.axis]
+        for axis, size in enumerate(shape):
+            if (prod(shape[:axis]), size) == place and not encoding.block_size:
+                return Constant(self.name, data, replace(encoding, axis=axis))
+        return self._by_element(encoding, lambda part: part.reshape(shape))
 
     def transposed(self, perm: Sequence[int]) -> "Constant":
-        if self.scale is None or self.scale.size == 1:
-            return replace(self, data=self.data.transpose(perm))
-        data, scale, zero_point = (np.transpose(p, perm) for p in (self.data, self.scale, self.zero_point))
-        return Constant(self.name, data, scale, zero_point)
+        data, encoding = self.data.transpose(perm), self.encoding
+        if encoding is None or encoding.axis is None:
+            return replace(self, data=data)
+        if encoding.block_size:
+            return self._by_element(encoding, lambda part: part.transpose(perm))
+        return Constant(self.name, data, replace(encoding, axis=list(perm).index(encoding.axis)))
 
-    def _spread(self, part: np.ndarray | int, shape: Shape) -> np.ndarray:
-        """A scale or zero point for the data in a new shape, along as few axes as it can be."""
-        if np.size(part) == 1:
-            return np.reshape(part, ())
-        grid = np.asarray(part)
-        old = int(np.argmax(np.array(grid.shape) > 1))
-        before, after = prod(self.shape[:old]), prod(self.shape[old:]) // grid.size
-        sizes = [1] * len(shape)
-        for axis, size in enumerate(shape):
-            if prod(shape[:axis]) >= before and prod(shape[axis + 1 :]) >= after:
-                sizes[axis] = size
-        if prod(sizes) == grid.size == self.shape[old]:
-            return grid.reshape(sizes)
-        return np.broadcast_to(grid, self.shape).reshape(shape)
+    def _by_element(self, encoding: Encoding, move: Callable[[np.ndarray], np.ndarray]) -> "Constant":
+        """Moved so that its scales lie along no one axis."""
+        scale, zero_point = (move(np.broadcast_to(part, self.shape)) for part in encoding.spread(self.shape))
+        return Constant(self.name, move(self.data), Encoding.of(encoding.dtype, scale, zero_point, 0, 1))
 
 
 Value = Activation | Constant
 
 
 def format_of(tensor: Tensor) -> Format:
-    if tensor.encoding is None:
-        return Format(tensor.dtype)
-    return Format(tensor.dtype, tensor.encoding.scales[0], tensor.encoding.offsets[0])
+    return Format(tensor.dtype, tensor.encoding)
 
 
 def known(value: Value, what: str) -> np.ndarray:

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 
+import numpy as np
 import onnx
 
 from htpforge.errors import UserError, some
+from htpforge.model.static import Node, StaticModel
 from htpforge.qnn.graph import Graph
 from htpforge.qnn.lowering import boundary
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import Unsupported
 from htpforge.qnn.lowering.fusion import fuse_biases
-from htpforge.qnn.lowering.model import Model, Step
 from htpforge.qnn.lowering.registry import LOWERINGS
 from htpforge.qnn.lowering.values import Activation, Constant, Value
+from htpforge.qnn.lowering.wanted import shape_of, wanted_format
 
 IO_LAYOUTS = ("channel_last", "source")
 NAMES_SHOWN = 5
@@ -23,23 +25,22 @@ def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last")
     """The QNN graph of a static model at opset 21, with or without QuantizeLinear and DequantizeLinear."""
     if io_layout not in IO_LAYOUTS:
         raise ValueError(f"io_layout is {io_layout!r}, not one of {IO_LAYOUTS}")
-    source = Model(model)
-    fuse_biases(source)
+    source = fuse_biases(StaticModel.of(model))
     moved = boundary.channel_first(source) if io_layout == "channel_last" else set()
     g = Builder(source)
-    values: dict[str, Value] = {key: Constant(key, data) for key, data in source.constants.items()}
+    values: dict[str, Value] = {key: Constant(key, _in_bytes(data)) for key, data in source.constants.items()}
     refused: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     inputs = []
     for key in source.inputs:
-        g.step = Step(key, "input", [], [key], {})
+        g.step = Node(key, "input", [], [key], {})
         try:
             declared = boundary.declare_input(g, key, key in moved)
             inputs.append(declared.tensor)
             values[key] = boundary.widened(g, declared)
         except Unsupported as reason:
             refused["input", str(reason)].append(key)
-    for g.step in source.steps:
+    for g.step in source.nodes:
         try:
             values.update(_lower_step(g, values))
         except Unsupported as reason:
@@ -47,7 +48,7 @@ def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last")
             values.update(_stand_ins(g))
     outputs = []
     for key in dict.fromkeys(source.outputs):
-        g.step = Step(key, "output", [key], [key], {})
+        g.step = Node(key, "output", [key], [key], {})
         try:
             if key in values or not refused:
                 outputs.append(boundary.declare_output(g, key, values[key], key in moved))
@@ -56,6 +57,11 @@ def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last")
     if refused:
         raise _refusal(refused)
     return g.draft.finish(name, inputs, outputs)
+
+
+def _in_bytes(data: np.ndarray) -> np.ndarray:
+    """Four bits are held in eight."""
+    return data.astype(data.dtype.name[:-1] + "8") if data.dtype.name in ("int4", "uint4") else data
 
 
 def _lower_step(g: Builder, values: dict[str, Value]) -> dict[str, Value]:
@@ -70,7 +76,7 @@ def _lower_step(g: Builder, values: dict[str, Value]) -> dict[str, Value]:
     results = lowering.function(g, *(values.get(name) for name in step.inputs), **step.attributes)
     results = results if isinstance(results, list) else [results]
     for name in step.outputs[len(results) :]:
-        if g.model.is_used(name):
+        if name in g.model.outputs or g.model.readers[name]:
             raise Unsupported(f"its extra output '{name}' is not supported")
     return {name: value for name, value in zip(step.outputs, results, strict=False) if name}
 
@@ -82,8 +88,10 @@ def _stand_ins(g: Builder) -> dict[str, Value]:
     values: dict[str, Value] = {}
     for name in filter(None, g.step.outputs):
         try:
-            shape = g.model.shape(name)
-            values[name] = Activation.of(g.draft.tensor(name, shape, g.model.wanted(name))).reshaped(shape)
+            shape = shape_of(g.model, name)
+            values[name] = Activation.of(g.draft.tensor(name, shape, wanted_format(g.model, name))).reshaped(
+                shape
+            )
         except Unsupported:
             continue
     return values

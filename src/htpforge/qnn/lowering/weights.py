@@ -1,12 +1,11 @@
 """Weights and biases in the encodings that HTP's convolutions and matrix products take."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from htpforge.qnn.graph import DataType, Encoding, Tensor
+from htpforge.model.encoding import WEIGHT_LIMITS, Encoding
+from htpforge.qnn.graph import DataType, Tensor
 from htpforge.qnn.lowering.builder import Builder, constant_format
-from htpforge.qnn.lowering.formats import FP16, LARGEST_FACTOR, Format, Unsupported
+from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
 from htpforge.qnn.lowering.values import Constant, Value, format_of
 
 FINEST_PRODUCT = 2**-22
@@ -20,7 +19,7 @@ def weighted_format(g: Builder, x: Value, w: Value) -> Format:
     """The format in which a layer runs. One whose weights the model leaves in float runs in fp16."""
     if not x.is_real:
         raise Unsupported("HTP does not multiply integer matrices")
-    if isinstance(w, Constant) and w.scale is None:
+    if isinstance(w, Constant) and w.encoding is None:
         return FP16
     format = g.result_format(x, w)
     wide_weights = isinstance(w, Constant) and w.data.itemsize > 1
@@ -42,17 +41,18 @@ def layer_inputs(
 
 def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output: Format) -> Constant:
     """Weights whose scales are not so fine, as a pruned channel's can be, that HTP's arithmetic overflows."""
-    assert w.scale is not None
-    if w.data.itemsize > 2 or w.scale.size not in (1, w.shape[axis]):
+    own = w.encoding
+    if own is None or own.bits > 16 or own.axis not in (None, axis) or own.block_size:
         return w
     sizes = np.abs(b.values.astype(np.float64)).ravel() if isinstance(b, Constant) else np.zeros(1)
-    largest = sizes.reshape(w.scale.shape) if sizes.size == w.scale.size else sizes.max()
-    finest = FINEST_PRODUCT / 256 ** (w.data.itemsize - 1)
+    largest = sizes if sizes.size == own.scale.size else sizes.max()
+    finest = FINEST_PRODUCT / 2 ** (own.bits - 8)
     least = np.maximum(output.scale * finest, largest / LARGEST_BIAS) / input_scale
-    if (w.scale >= least).all():
+    if (own.scale >= least).all():
         return w
-    scale = np.maximum(w.scale, least).astype(np.float32)
-    return replace(w, data=(np.rint(w.values / scale) + w.zero_point).astype(w.data.dtype), scale=scale)
+    coarser = Encoding.of(own.dtype, np.maximum(own.scale, least), own.zero_point, own.axis)
+    scale, zero_point = coarser.spread(w.shape)
+    return Constant(w.name, (np.rint(w.values / scale) + zero_point).astype(w.data.dtype), coarser)
 
 
 def _centred(g: Builder, biases: Tensor, data: Tensor, weights: Tensor, axis: int) -> Tensor:
@@ -64,8 +64,8 @@ def _centred(g: Builder, biases: Tensor, data: Tensor, weights: Tensor, axis: in
     assert biases.data is not None and weights.data is not None and weights.encoding is not None
     unit = 2**weights.dtype.bits
     rows = np.moveaxis(weights.data, axis, 0).reshape(weights.shape[axis], -1)
-    sums = rows.sum(axis=1, dtype=np.int64) + rows.shape[1] * weights.encoding.offsets[0]
-    share = format_of(data).offset * sums / unit
+    sums = rows.sum(axis=1, dtype=np.int64) - rows.shape[1] * weights.encoding.zero
+    share = -format_of(data).zero * sums / unit
     units = np.rint(biases.data / unit + 0.5 + share - np.rint(share))
     steps = unit * (units + np.sign(units) / 4)  # HTP at times makes a whole number of units one short.
     return g.draft.constant(biases.name, steps.clip(-(2**31), 2**31 - 1), biases.dtype, biases.encoding)
@@ -76,24 +76,23 @@ def _weight(g: Builder, w: Value, axis: int, format: Format) -> Tensor:
         return g.dense(w, format)
     if not isinstance(w, Constant):
         return g.dense(second_factor(g, w, format))
-    assert w.scale is not None
-    if w.data.itemsize > 2:
+    own = w.encoding
+    assert own is not None
+    if own.bits > 16:
         raise Unsupported("HTP takes weights of 8 or 16 bits, not 32")
-    if w.scale.size not in (1, w.scale.shape[axis] if w.scale.ndim else 1):
+    if own.axis not in (None, axis) or own.block_size:
         raise Unsupported("HTP takes one weight scale, or one for each output channel")
-    bits = w.data.itemsize * 8
-    lowest = int(np.iinfo(w.data.dtype).min)
+    bits, lowest = own.bits, own.limits[0]
     middle = lowest + 2 ** (bits - 1)
-    scales = tuple(w.scale.astype(np.float32).ravel().tolist())
-    if np.all(w.zero_point == middle) and (lowest < 0 or len(scales) > 1 or bits == 16):
-        encoding = Encoding(scales, (0,) * len(scales), axis if len(scales) > 1 else None)
+    if np.all(own.zero_point == middle) and (own.signed or own.axis is not None or bits == 16):
+        encoding = Encoding.of(f"int{bits}", own.scale, 0, own.axis)
         steps = w.data.astype(np.int32) - middle if middle else w.data
         return g.draft.constant(w.name, steps, DataType[f"SFIXED_POINT_{bits}"], encoding)
-    if len(scales) > 1:
+    if own.axis is not None:
         raise Unsupported("HTP takes per-channel weights only if they are symmetric")
     if bits == 16:
         return _recentred(g, w)
-    encoding = Encoding(scales, (lowest - int(np.reshape(w.zero_point, ())),))
+    encoding = Encoding.of("uint8", own.scale, own.zero - lowest)
     return g.draft.constant(w.name, w.data.astype(np.int32) - lowest, DataType.UFIXED_POINT_8, encoding)
 
 
@@ -114,10 +113,10 @@ def bias(g: Builder, b: Value | None, x: Tensor, w: Tensor, channels: int) -> Te
     if not isinstance(b, Constant):
         raise Unsupported("its bias must be constant")
     values = np.broadcast_to(b.values.ravel(), channels).astype(np.float64)
-    scales = np.float32(x.encoding.scales[0]) * np.array(w.encoding.scales, np.float32)
+    scales = x.encoding.scale * w.encoding.scale
     if not scales.all() or np.abs(values / scales).max() > np.iinfo(np.int32).max:
         scales = np.maximum(scales, (np.abs(values).max() / 2**30 or 1.0), dtype=np.float32)
-    encoding = Encoding(tuple(scales.tolist()), (0,) * scales.size, 0 if scales.size > 1 else None)
+    encoding = Encoding.of("int32", scales, 0, 0 if scales.size > 1 else None)
     return g.draft.constant(b.name, np.rint(values / scales), DataType.SFIXED_POINT_32, encoding)
 
 
@@ -129,7 +128,7 @@ def _row(b: Value, channels: int) -> Value:
 
 def _recentred(g: Builder, w: Constant) -> Tensor:
     """HTP has no asymmetric 16-bit weights. This costs at most one bit of the sixteen."""
-    scale = float(np.float32(np.abs(w.values).max() / LARGEST_FACTOR)) or 1.0
+    scale = float(np.float32(np.abs(w.values).max() / WEIGHT_LIMITS[16])) or 1.0
     return g.draft.constant(
-        w.name, np.rint(w.values / scale), DataType.SFIXED_POINT_16, Encoding((scale,), (0,))
+        w.name, np.rint(w.values / scale), DataType.SFIXED_POINT_16, Encoding.of("int16", scale)
     )

@@ -4,9 +4,10 @@ Graphs arrive as plain data (see `compiler.py`), so that the worker never import
 """
 
 import ctypes
+import mmap
 import os
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from htpforge.qnn.sdk import capi
@@ -94,6 +95,8 @@ class Library:
 
         def create(tensor: Plain) -> capi.Tensor:
             if tensor["name"] not in made:
+                if isinstance(tensor["data"], tuple):
+                    tensor["data"] = _mapped(*tensor["data"])
                 made[tensor["name"]] = struct = _tensor(tensor)
                 self._call("tensorCreateGraphTensor", handle, byref(struct))
             return made[tensor["name"]]
@@ -172,6 +175,16 @@ class Library:
 
 def _text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
+
+
+def _mapped(path: str, offset: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_buffer(_map(path), offset)
+
+
+@cache
+def _map(path: str) -> mmap.mmap:
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _attach(tensor: capi.Tensor, buffer: Any) -> None:

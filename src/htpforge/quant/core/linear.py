@@ -4,43 +4,42 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
 
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core import ops
-from htpforge.quant.core.net import Net, attribute, operand
 
 
 @dataclass(frozen=True)
 class Linear:
-    node: NodeProto
+    node: Node
     input_shape: tuple[int, ...]
     weight_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, net: Net, node: NodeProto) -> "Linear | None":
+    def of(cls, net: StaticModel, node: Node) -> "Linear | None":
         """None for a node that is not a linear layer in its plain form."""
         if not ops.has_weights(net, node):
             return None
-        layer = cls(node, net.shape(node.input[0]), net.shape(node.input[1]), net.shape(node.output[0]))
-        bias = operand(node, 2)
+        layer = cls(node, net.shape(node.inputs[0]), net.shape(node.inputs[1]), net.shape(node.outputs[0]))
+        bias = node.input(2)
         is_plain = (
             (layer.is_convolution or len(layer.weight_shape) == 2)
             and (not bias or (bias in net.constants and net.shape(bias) == (layer.channels,)))
-            and attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
-            and attribute(node, "output_shape") is None
-            and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
-            and not attribute(node, "transA", 0)
+            and node.attributes.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+            and node.attributes.get("output_shape") is None
+            and node.attributes.get("alpha", 1) == node.attributes.get("beta", 1) == 1
+            and not node.attributes.get("transA", 0)
         )
         return layer if is_plain else None
 
     @property
     def is_convolution(self) -> bool:
-        return self.node.op_type in ("Conv", "ConvTranspose")
+        return self.node.op in ("Conv", "ConvTranspose")
 
     @property
     def groups(self) -> int:
-        return attribute(self.node, "group", 1)
+        return self.node.attributes.get("group", 1)
 
     @property
     def channel_axis(self) -> int:
@@ -58,17 +57,17 @@ class Linear:
 
     def matrices(self, weights: np.ndarray) -> np.ndarray:
         """The weights as [group, output channel, input channel and tap]."""
-        if self.node.op_type == "ConvTranspose":
+        if self.node.op == "ConvTranspose":
             weights = weights.reshape(self.groups, -1, *weights.shape[1:]).swapaxes(1, 2)
-        elif not self.is_convolution and not attribute(self.node, "transB", 0):
+        elif not self.is_convolution and not self.node.attributes.get("transB", 0):
             weights = weights.T
         return weights.reshape(self.groups, self.channels // self.groups, -1)
 
     def weights(self, matrices: np.ndarray) -> np.ndarray:
         """The inverse of `matrices`."""
-        if self.node.op_type == "ConvTranspose":
+        if self.node.op == "ConvTranspose":
             matrices = matrices.reshape(*matrices.shape[:2], -1, *self.weight_shape[2:]).swapaxes(1, 2)
-        elif not self.is_convolution and not attribute(self.node, "transB", 0):
+        elif not self.is_convolution and not self.node.attributes.get("transB", 0):
             matrices = matrices[0].T
         return np.ascontiguousarray(matrices.reshape(self.weight_shape), np.float32)
 
@@ -116,12 +115,12 @@ class Linear:
             places,
             np.indices(kernel).reshape(len(kernel), -1, 1),
             self.input_shape[2:],
-            attribute(self.node, "strides", [1] * len(kernel)),
-            attribute(self.node, "dilations", [1] * len(kernel)),
-            attribute(self.node, "pads", [0] * len(kernel))[: len(kernel)],
+            self.node.attributes.get("strides", [1] * len(kernel)),
+            self.node.attributes.get("dilations", [1] * len(kernel)),
+            self.node.attributes.get("pads", [0] * len(kernel))[: len(kernel)],
             strict=True,
         ):
-            if self.node.op_type == "Conv":
+            if self.node.op == "Conv":
                 at = place * stride + tap * dilation - pad
             else:
                 at, between = np.divmod(place + pad - tap * dilation, stride)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from htpforge.api import Progress, no_progress
 from htpforge.errors import UserError
+from htpforge.model.encoding import Range
+from htpforge.model.static import StaticModel
 from htpforge.parallel import in_order, thread_count
-from htpforge.quant.core.grid import Range, snap
+from htpforge.quant.core.grid import snap
 from htpforge.quant.core.linear import Linear
-from htpforge.quant.core.net import Net, attribute, describe
-from htpforge.quant.core.run import Progress, Walker, no_progress
+from htpforge.quant.core.run import Walker
 from htpforge.samples.store import Split
 
 
@@ -30,7 +32,10 @@ class Measured:
 
 
 def measure(
-    net: Net, samples: Split, channel_axes: Mapping[str, int] | None = None, progress: Progress = no_progress
+    net: StaticModel,
+    samples: Split,
+    channel_axes: Mapping[str, int] | None = None,
+    progress: Progress = no_progress,
 ) -> Measured:
     """Samples are measured side by side, and added up in their order, so threads do not change a sum."""
     found, meter = Measured(), _Meter(net, samples, channel_axes or {})
@@ -59,16 +64,16 @@ def _add(found: Measured, one: Measured) -> None:
 class _Meter:
     """Measures one sample at a time, from any thread."""
 
-    def __init__(self, net: Net, samples: Split, channel_axes: Mapping[str, int]) -> None:
+    def __init__(self, net: StaticModel, samples: Split, channel_axes: Mapping[str, int]) -> None:
         self.net, self.samples, self.channel_axes = net, samples, channel_axes
         self.walk = Walker(net)
         self.layers: dict[str, dict[str, int]] = {}  # a tensor -> its linear readers, with their channel axes
         self.softmax_axes: dict[str, int] = {}
         for node in net.nodes:
             if layer := Linear.of(net, node):
-                self.layers.setdefault(node.input[0], {})[node.name] = layer.channel_axis
-            elif node.op_type == "Softmax" and net.only_reader(node.input[0]):
-                self.softmax_axes[node.input[0]] = attribute(node, "axis", -1)
+                self.layers.setdefault(node.inputs[0], {})[node.name] = layer.channel_axis
+            elif node.op == "Softmax" and net.only_reader(node.inputs[0]):
+                self.softmax_axes[node.inputs[0]] = node.attributes.get("axis", -1)
 
     def measure(self, number: int) -> Measured:
         """Its `means` are this sample's share of the means over all samples."""
@@ -93,8 +98,8 @@ class _Meter:
         return float(lows.min(initial=0)), float(highs.max(initial=0))
 
     def _not_finite(self, name: str, number: int) -> UserError:
-        writer = self.net.writer.get(name)
-        place = f"the output of {describe(writer)}" if writer else "an input"
+        writer = self.net.producer.get(name)
+        place = f"the output of {writer}" if writer else "an input"
         return UserError(
             f"{self.samples.sources[number]}: tensor '{name}', {place}, holds NaN or infinity.",
             "No integer can stand for that. Check the sample and its preprocessing.",

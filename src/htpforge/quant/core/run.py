@@ -1,43 +1,36 @@
 """Running a net, or a part of one, on the CPU."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 
 from htpforge.errors import UserError
-from htpforge.quant.core.net import Net
-
-Tensors = dict[str, np.ndarray]
-Progress = Callable[[str, int, int], None]
-
-
-def no_progress(label: str, done: int, total: int) -> None:
-    pass
+from htpforge.model.arrays import Feed, is_worth_mapping
+from htpforge.model.static import StaticModel
+from htpforge.runtime import cpu_session
 
 
 class CpuSession:
-    """Runs a net exactly as written, on one thread. It holds no buffers between runs, so many can be open."""
+    """Runs a net on tensors by name. It holds no buffers between runs, so many can be open."""
 
-    def __init__(self, net: Net) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 4
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    def __init__(self, net: StaticModel) -> None:
         self.inputs, self.outputs = net.inputs, net.outputs
-        model = net.to_onnx().SerializeToString()
+        # A large net's weights are fed from where they lie. In the session they would be a copy.
+        constants = net.used_constants() if net.large else {}
+        self._weights = {name: w for name, w in constants.items() if is_worth_mapping(w.dtype, w.size)}
+        model = replace(net, inputs=[*net.inputs, *self._weights]).to_onnx()
         try:
-            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            self._session = cpu_session(model)
         except Exception as error:  # ONNX Runtime's exceptions have no common base
             raise UserError(
                 f"ONNX Runtime cannot run the model, so it cannot be calibrated: {error}",
                 "Cut the model before that op, with `outputs` in `simplify`.",
             ) from None
 
-    def __call__(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
-        feed = {name: tensors[name] for name in self.inputs}
+    def __call__(self, tensors: Mapping[str, np.ndarray]) -> Feed:
+        feed = {name: tensors[name] for name in self.inputs} | self._weights
         try:
             return dict(zip(self.outputs, self._session.run(self.outputs, feed), strict=True))
         except Exception as error:
@@ -50,11 +43,11 @@ class CpuSession:
 class Walker:
     """Runs a net one node at a time. It shows every tensor, and holds only those that are still needed."""
 
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: StaticModel) -> None:
         self._net = net
-        self._sessions = [CpuSession(net.part([node], filter(None, node.output))) for node in net.nodes]
+        self._sessions = [CpuSession(net.part([node], filter(None, node.outputs))) for node in net.nodes]
         last_use = {
-            name: index for index, node in enumerate(net.nodes) for name in (*node.input, *node.output)
+            name: index for index, node in enumerate(net.nodes) for name in (*node.inputs, *node.outputs)
         }
         self._spent: list[list[str]] = [[] for _ in net.nodes]
         for name, index in last_use.items():
@@ -77,9 +70,7 @@ class Walker:
         for _, _, made in self.steps(feed):
             yield from made.items()
 
-    def steps(
-        self, tensors: Mapping[str, np.ndarray], start: int = 0
-    ) -> Iterator[tuple[int, Tensors, Tensors]]:
+    def steps(self, tensors: Mapping[str, np.ndarray], start: int = 0) -> Iterator[tuple[int, Feed, Feed]]:
         """For each node: its index, the tensors alive before it, and those that it makes."""
         live = dict(tensors)
         for index in range(start, len(self._sessions)):
@@ -89,7 +80,7 @@ class Walker:
             for name in self._spent[index]:
                 del live[name]
 
-    def finish(self, tensors: Mapping[str, np.ndarray], start: int = 0) -> Tensors:
+    def finish(self, tensors: Mapping[str, np.ndarray], start: int = 0) -> Feed:
         """The net's outputs, from the tensors that are alive before node `start`."""
         outputs = dict(tensors)
         for _, _, made in self.steps(tensors, start):

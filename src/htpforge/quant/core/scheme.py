@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from onnx import NodeProto
-
 from htpforge.errors import UserError, did_you_mean
+from htpforge.model.encoding import Encoding, Range
+from htpforge.model.static import Node, StaticModel
 from htpforge.qnn.socs import Soc, find_soc
-from htpforge.quant.core.grid import Grid, Range
-from htpforge.quant.core.net import Net
 
 
 class Precision(NamedTuple):
@@ -31,10 +29,10 @@ class Scheme:
     per_channel: bool = True
     layers: Mapping[str, Precision] = field(default_factory=dict)  # by node name
     ranges: Mapping[str, Range] = field(default_factory=dict)  # by tensor name, in place of measured ones
-    grids: Mapping[str, Grid] = field(default_factory=dict)  # by tensor name, from an encodings file
+    grids: Mapping[str, Encoding] = field(default_factory=dict)  # by tensor name, from an encodings file
     soc: Soc = DEFAULT_SOC  # whose arithmetic the weights are fitted to
 
-    def of(self, node: NodeProto) -> Precision:
+    def of(self, node: Node) -> Precision:
         return self.layers.get(node.name, self.default)
 
     def is_pinned(self, name: str) -> bool:
@@ -46,7 +44,7 @@ def with_activations(precision: Precision, bits: int) -> Precision:
     return Precision(min(precision.weights or 8, bits), bits)
 
 
-def with_overrides(net: Net, scheme: Scheme, overrides: Mapping[str, Mapping[str, Any]]) -> Scheme:
+def with_overrides(net: StaticModel, scheme: Scheme, overrides: Mapping[str, Mapping[str, Any]]) -> Scheme:
     layers, ranges, grids = dict(scheme.layers), dict(scheme.ranges), dict(scheme.grids)
     for pattern, settings in overrides.items():
         nodes, tensors = _matches(net, str(pattern))
@@ -56,15 +54,15 @@ def with_overrides(net: Net, scheme: Scheme, overrides: Mapping[str, Mapping[str
             for reader in (node for name in activations for node in net.readers[name]):
                 before = layers.get(reader.name, scheme.default)
                 layers[reader.name] = with_activations(before, precision.activations)
-            owners = [net.writer[name] for name in activations if name in net.writer]
+            owners = [net.producer[name] for name in activations if name in net.producer]
             owners += [node for name in tensors if name in net.constants for node in net.readers[name]]
             for node in (*nodes, *owners):
                 layers[node.name] = precision
-                for name in filter(net.is_float_constant, node.input):
+                for name in filter(net.is_float_constant, node.inputs):
                     grids.pop(name, None)
         if "range" in settings:
             low, high = settings["range"]
-            activations += [name for node in nodes for name in node.output if net.is_activation(name)]
+            activations += [name for node in nodes for name in node.outputs if net.is_activation(name)]
             if not -1e30 < low < high < 1e30:
                 raise UserError(
                     f"overrides: the range of '{pattern}' is [{low}, {high}].",
@@ -81,7 +79,7 @@ def with_overrides(net: Net, scheme: Scheme, overrides: Mapping[str, Mapping[str
     return replace(scheme, layers=layers, ranges=ranges, grids=grids)
 
 
-def _matches(net: Net, pattern: str) -> tuple[list[NodeProto], list[str]]:
+def _matches(net: StaticModel, pattern: str) -> tuple[list[Node], list[str]]:
     """The layers and float tensors that a name stands for. Brackets are plain text: names often hold them."""
     tensors = [*net.activations, *filter(net.is_float_constant, net.constants)]
     known = [*(node.name for node in net.nodes), *tensors]

@@ -3,18 +3,19 @@
 import json
 from typing import Any
 
-import numpy as np
 import onnx
 
-from htpforge.quant.core.grid import Grid
-from htpforge.quant.core.net import Net
+from htpforge.model.encoding import Encoding
+from htpforge.model.ops import QDQ
+from htpforge.model.static import StaticModel
+from htpforge.quant.core.read import read_model
 from htpforge.quant.formats.equalized import read_factors
-from htpforge.quant.formats.qdq import QDQ, read_grids
+from htpforge.quant.formats.qdq import read_grids
 
 
 def encodings_json(model: onnx.ModelProto, *, random_samples: bool = False) -> str:
     """The encodings of a QDQ model, one tensor a line."""
-    net = Net.of(model)
+    net = read_model(model)
     activations, constants = read_grids(net)
     floats = [name for name in net.activations if name not in activations and _stays_float(net, name)]
     float_constants = [
@@ -22,7 +23,7 @@ def encodings_json(model: onnx.ModelProto, *, random_samples: bool = False) -> s
         for name in net.constants
         if net.is_float_constant(name)
         and name not in net.copies
-        and any(node.op_type not in QDQ and node.output[0] in floats for node in net.readers[name])
+        and any(node.op not in QDQ and node.outputs[0] in floats for node in net.readers[name])
     ]
     sections = {
         "activation_encodings": [*(_entry(*item) for item in activations.items()), *map(_fp16, floats)],
@@ -39,21 +40,21 @@ def encodings_json(model: onnx.ModelProto, *, random_samples: bool = False) -> s
     return "{\n " + ",\n ".join(parts) + "\n}\n"
 
 
-def _stays_float(net: Net, name: str) -> bool:
-    is_dequantized = name in net.writer and net.writer[name].op_type in QDQ
-    return not is_dequantized and not any(node.op_type in QDQ for node in net.readers[name])
+def _stays_float(net: StaticModel, name: str) -> bool:
+    is_dequantized = name in net.producer and net.producer[name].op in QDQ
+    return not is_dequantized and not any(node.op in QDQ for node in net.readers[name])
 
 
-def _entry(name: str, grid: Grid) -> dict[str, Any]:
-    lowest = np.iinfo(grid.dtype).min  # offsets are on the unsigned grid
+def _entry(name: str, grid: Encoding) -> dict[str, Any]:
+    lowest = grid.limits[0]  # offsets are on the unsigned grid
     return {
         "name": name,
         "dtype": "INT",
         "bw": grid.bits,
         "enc_type": "PER_TENSOR" if grid.axis is None else "PER_CHANNEL",
-        "is_sym": lowest < 0 and not any(grid.zero_points),
-        "scale": [float(f"{scale:.9g}") for scale in grid.scales],
-        "offset": [lowest - zero for zero in grid.zero_points],
+        "is_sym": lowest < 0 and not grid.zero_point.any(),
+        "scale": [float(f"{scale:.9g}") for scale in grid.scale.tolist()],
+        "offset": (lowest - grid.zero_point).tolist(),
     }
 
 

@@ -3,35 +3,24 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 
 from htpforge.api import OptionError
 from htpforge.errors import did_you_mean, some
+from htpforge.model.encoding import Encoding
+from htpforge.model.ops import Role
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core import ops
-from htpforge.quant.core.grid import Grid
-from htpforge.quant.core.net import Net, describe
-from htpforge.quant.core.ops import Role
 from htpforge.quant.core.scheme import FP16, Precision, Scheme
 
 EXPORT_AGAIN = "Export 8- or 16-bit encodings, per tensor or per channel, from the model of `simplify`."
 
 
-@dataclass(frozen=True)
-class Entry:
-    """real = scale * (q - zero_point), with q counted from 0 whatever the file's format. No scales: float."""
-
-    bits: int
-    scales: Any = None
-    zero_points: Any = None
-    is_signed: bool = False
-
-
-def with_encodings(net: Net, scheme: Scheme, path: Path) -> Scheme:
+def with_encodings(net: StaticModel, scheme: Scheme, path: Path) -> Scheme:
     try:
         entries = read_entries(path)
         _check_names(net, entries)
@@ -50,7 +39,8 @@ class _Refused(Exception):
     """The cause, and the fix."""
 
 
-def read_entries(path: Path) -> dict[str, Entry]:
+def read_entries(path: Path) -> dict[str, Encoding | None]:
+    """None stands for a float tensor."""
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -83,30 +73,35 @@ def _sections(document: Any) -> Iterator[tuple[str, Any]]:
         yield from section.items() if isinstance(section, dict) else ((raw["name"], raw) for raw in section)
 
 
-def _entry(name: str, raw: Any) -> Entry:
+def _entry(name: str, raw: Any) -> Encoding | None:
     if isinstance(raw, list):
-        entry = _from_v0(raw)
-    elif raw.get("block_size") or raw.get("enc_type") in ("PER_BLOCK", "LPBQ"):
+        return _from_v0(name, raw)
+    if raw.get("block_size") or raw.get("enc_type") in ("PER_BLOCK", "LPBQ"):
         raise _Refused(f"'{name}' is quantized in blocks, which htpforge does not support.", EXPORT_AGAIN)
-    else:
-        entry = _from_v2(raw) if "output_dtype" in raw else _from_v1(raw)
-    if entry.bits not in ((16, 32) if entry.scales is None else (8, 16, 32)):
-        raise _Refused(f"'{name}' has {entry.bits} bits, which htpforge does not support.", EXPORT_AGAIN)
-    if entry.scales is None:
-        return entry
-    scales = np.array(entry.scales, np.float64).ravel()
-    zeros = np.broadcast_to(np.array(entry.zero_points, np.float64).ravel(), scales.shape)
+    return _from_v2(name, raw) if "output_dtype" in raw else _from_v1(name, raw)
+
+
+def _checked(
+    name: str, bits: int, scale: Any = None, zero: Any = None, signed: bool = False, axis: int | None = None
+) -> Encoding | None:
+    """`zero` counts from the lowest integer, also where that is negative."""
+    if bits not in ((16, 32) if scale is None else (8, 16, 32)):
+        raise _Refused(f"'{name}' has {bits} bits, which htpforge does not support.", EXPORT_AGAIN)
+    if scale is None:
+        return None
+    scales = np.array(scale, np.float64).ravel()
+    zeros = np.broadcast_to(np.array(zero, np.float64).ravel(), scales.shape)
     if not (scales.size and np.all((scales > 1e-38) & (scales < 1e38))):
         raise _Refused(f"'{name}' has a scale that is not a positive number.", EXPORT_AGAIN)
-    if not np.all((zeros >= 0) & (zeros < 2**entry.bits) & (zeros == np.rint(zeros))):
+    if not np.all((zeros >= 0) & (zeros < 2**bits) & (zeros == np.rint(zeros))):
         raise _Refused(f"'{name}' has an offset that leaves 0 off its grid.", EXPORT_AGAIN)
-    return replace(entry, scales=scales, zero_points=zeros)
+    return Encoding.of(f"{'u' * (not signed)}int{bits}", scales, zeros - signed * 2 ** (bits - 1), axis)
 
 
-def _from_v0(channels: list[Any]) -> Entry:
+def _from_v0(name: str, channels: list[Any]) -> Encoding | None:
     bits = int(channels[0]["bitwidth"])
     if channels[0].get("dtype", "int").lower() == "float":
-        return Entry(bits)
+        return _checked(name, bits)
     scales = [
         c["scale"] if "scale" in c else (c["max"] - c["min"]) / (2 ** min(bits, 32) - 1) for c in channels
     ]
@@ -114,24 +109,26 @@ def _from_v0(channels: list[Any]) -> Entry:
         -c["offset"] if "offset" in c else -round(c["min"] / (scale or 1))
         for c, scale in zip(channels, scales, strict=True)
     ]
-    return Entry(bits, scales, zeros, str(channels[0].get("is_symmetric")).lower() == "true")
+    return _checked(name, bits, scales, zeros, str(channels[0].get("is_symmetric")).lower() == "true")
 
 
-def _from_v1(raw: Any) -> Entry:
+def _from_v1(name: str, raw: Any) -> Encoding | None:
     if raw["dtype"].lower() == "float":
-        return Entry(int(raw["bw"]))
-    return Entry(int(raw["bw"]), raw["scale"] or [], -np.array(raw["offset"], float), bool(raw.get("is_sym")))
+        return _checked(name, int(raw["bw"]))
+    zeros = -np.array(raw["offset"], float)
+    return _checked(name, int(raw["bw"]), raw["scale"] or [], zeros, bool(raw.get("is_sym")))
 
 
-def _from_v2(raw: Any) -> Entry:
+def _from_v2(name: str, raw: Any) -> Encoding | None:
     kind, bits = re.fullmatch(r"(uint|int|float)(\d\d?)\w*", raw["output_dtype"]).groups()  # type: ignore[union-attr]
     if kind == "float":
-        return Entry(int(bits))
+        return _checked(name, int(bits))
     zeros = np.array(raw.get("y_zero_point") or 0, float) + (2 ** (int(bits) - 1) if kind == "int" else 0)
-    return Entry(int(bits), raw["y_scale"] or [], zeros, kind == "int")
+    axis = None if raw.get("axis") is None else int(raw["axis"])
+    return _checked(name, int(bits), raw["y_scale"] or [], zeros, kind == "int", axis)
 
 
-def _check_names(net: Net, entries: dict[str, Entry]) -> None:
+def _check_names(net: StaticModel, entries: dict[str, Encoding | None]) -> None:
     known = [*net.types, *net.constants]
     if unknown := sorted(set(entries) - set(known), key=list(entries).index):
         listed = some([f"'{name}'" for name in unknown], 5)
@@ -141,65 +138,76 @@ def _check_names(net: Net, entries: dict[str, Entry]) -> None:
         )
 
 
-def _role(net: Net, name: str) -> Role:
+def _role(net: StaticModel, name: str) -> Role:
     if name not in net.constants:
         return Role.OPERAND
     node = net.readers[name][0]
-    return ops.role(net, node, list(node.input).index(name))
+    return ops.role(net, node, list(node.inputs).index(name))
 
 
-def _is_used(net: Net, name: str) -> bool:
+def _is_used(net: StaticModel, name: str) -> bool:
     """A bias always takes 32 bits, at the scale that HTP adds it in."""
     is_read_constant = net.is_float_constant(name) and bool(net.readers[name])
-    return net.is_activation(name) or (is_read_constant and _role(net, name) not in (Role.BIAS, Role.FLOAT))
+    return net.is_activation(name) or (is_read_constant and _role(net, name) not in (Role.BIAS, Role.SETTING))
 
 
-def _grid(net: Net, name: str, entry: Entry) -> Grid | None:
-    if entry.scales is None:
+def _grid(net: StaticModel, name: str, entry: Encoding | None) -> Encoding | None:
+    if entry is None:
         return None
     if entry.bits == 32:
         raise _Refused(f"'{name}' has 32 bits, which only a bias can have.", EXPORT_AGAIN)
     is_weight = _role(net, name) is Role.WEIGHT
-    is_centred = is_weight and bool(np.all(entry.zero_points == 2 ** (entry.bits - 1)))
-    if entry.scales.size == 1:
-        if is_centred and entry.is_signed:
-            return Grid.of(f"int{entry.bits}", entry.scales)
-        return Grid.of(f"uint{entry.bits}", entry.scales, entry.zero_points)
+    zeros = entry.zero_point - entry.limits[0]
+    is_centred = is_weight and bool(np.all(zeros == 2 ** (entry.bits - 1)))
+    if entry.scale.size == 1:
+        if is_centred and entry.signed:
+            return Encoding.of(entry.dtype, entry.scale)
+        return Encoding.of(f"uint{entry.bits}", entry.scale, zeros)
     axis = ops.weight_axis(net, net.readers[name][0]) if is_weight else None
     if axis is None or not is_centred:
         raise _Refused(
             f"'{name}' is encoded per channel, which HTP takes only for a layer's symmetric weights.",
             "Export it per tensor.",
         )
-    if entry.scales.size != net.shape(name)[axis]:
+    if entry.axis not in (None, axis, axis - len(net.shape(name))):
         raise _Refused(
-            f"'{name}' has {entry.scales.size} scales for {net.shape(name)[axis]} output channels.",
+            f"'{name}' has its scales along axis {entry.axis}, but HTP takes them only along the output "
+            f"channels, which are axis {axis}.",
+            "Export it per output channel, or per tensor.",
+        )
+    if entry.scale.size != net.shape(name)[axis]:
+        raise _Refused(
+            f"'{name}' has {entry.scale.size} scales for {net.shape(name)[axis]} output channels.",
             EXPORT_AGAIN,
         )
-    return Grid.of(f"int{entry.bits}", entry.scales, 0, axis)
+    return Encoding.of(f"int{entry.bits}", entry.scale, 0, axis)
 
 
 def _precision(
-    net: Net, scheme: Scheme, grids: dict[str, Grid | None], layers: dict[str, Precision], node: NodeProto
+    net: StaticModel,
+    scheme: Scheme,
+    grids: dict[str, Encoding | None],
+    layers: dict[str, Precision],
+    node: Node,
 ) -> Precision | None:
     """A layer's precision, if the file implies one. AIMET leaves out fused and moved tensors."""
 
     def bits(name: str) -> int:
         return grid.bits if (grid := grids[name]) else 0
 
-    name = node.output[0]
+    name = node.outputs[0]
     while name not in grids and (reader := net.only_reader(name)) and ops.clip_bounds(net, reader):
-        name = reader.output[0]
-    source = node.input[0] if node.input else ""
+        name = reader.outputs[0]
+    source = node.inputs[0] if node.inputs else ""
     if name in grids:
         activations = bits(name)
     elif ops.keeps_grid(node) and source in grids:
         activations = bits(source)
-    elif ops.keeps_grid(node) and source in net.writer:
-        return layers.get(net.writer[source].name)
+    elif ops.keeps_grid(node) and source in net.producer:
+        return layers.get(net.producer[source].name)
     else:
         activations = None
-    given = [name for name in node.input if name in grids and _role(net, name) in (Role.WEIGHT, Role.GAIN)]
+    given = [name for name in node.inputs if name in grids and _role(net, name) in (Role.WEIGHT, Role.GAIN)]
     if not given:
         return (
             None
@@ -212,7 +220,7 @@ def _precision(
     if weights > activations:
         kind = f"{activations}-bit" if activations else "float"
         raise _Refused(
-            f"{describe(node)} has {weights}-bit weights with {kind} activations, which HTP does not take.",
+            f"{node} has {weights}-bit weights with {kind} activations, which HTP does not take.",
             "Use w8a8, w8a16, w16a16, or floats for both.",
         )
     return Precision(weights, activations) if weights else FP16

@@ -1,72 +1,74 @@
 """Reading the grids of a QDQ model, ours or anyone's."""
 
+from dataclasses import replace
+
 import numpy as np
-from onnx import NodeProto, helper
 
 from htpforge.errors import UserError
+from htpforge.model.encoding import Encoding
+from htpforge.model.ops import QDQ
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.assign import Grids
-from htpforge.quant.core.grid import Grid
-from htpforge.quant.core.net import Net, attribute, describe, edited, operand
-
-QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
-def is_quantized(net: Net) -> bool:
-    return any(node.op_type in QDQ for node in net.nodes)
+def is_quantized(net: StaticModel) -> bool:
+    return any(node.op in QDQ for node in net.nodes)
 
 
-def grid_of(net: Net, node: NodeProto) -> Grid:
+def grid_of(net: StaticModel, node: Node) -> Encoding:
     """The grid of a QuantizeLinear or DequantizeLinear."""
-    integers = node.output[0] if node.op_type == "QuantizeLinear" else node.input[0]
+    integers = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     fix = "Quantize with fixed 8- or 16-bit encodings, per tensor or channel, or start from the float model."
-    if any(name and name not in net.constants for name in node.input[1:]):
-        raise UserError(f"{describe(node)} computes its scale while it runs, which HTP cannot do.", fix)
-    if attribute(node, "block_size", 0):
-        raise UserError(f"{describe(node)} is quantized in blocks, which htpforge does not support.", fix)
-    dtype = helper.tensor_dtype_to_np_dtype(net.info(integers).type.tensor_type.elem_type).name
+    if any(name and name not in net.constants for name in node.inputs[1:]):
+        raise UserError(f"{node} computes its scale while it runs, which HTP cannot do.", fix)
+    if node.attributes.get("block_size", 0):
+        raise UserError(f"{node} is quantized in blocks, which htpforge does not support.", fix)
+    dtype = net.dtype(integers).name
     if dtype not in ("uint8", "int8", "uint16", "int16", "int32"):
-        raise UserError(f"{describe(node)} uses {dtype}, which htpforge does not support.", fix)
-    scales = net.constants[node.input[1]]
+        raise UserError(f"{node} uses {dtype}, which htpforge does not support.", fix)
+    scales = net.constants[node.inputs[1]]
     if not np.all(np.isfinite(scales) & (scales > 0)):
-        raise UserError(f"{describe(node)} has a scale that is not a positive number.", fix)
-    axis = attribute(node, "axis", 1) % len(net.shape(integers)) if scales.size > 1 else None
-    return Grid.of(dtype, scales, net.constants.get(operand(node, 2), 0), axis)
+        raise UserError(f"{node} has a scale that is not a positive number.", fix)
+    axis = node.attributes.get("axis", 1) % len(net.shape(integers)) if scales.size > 1 else None
+    return Encoding.of(dtype, scales, net.constants.get(node.input(2), 0), axis)
 
 
-def read_grids(net: Net) -> tuple[dict[str, Grid], dict[str, Grid]]:
+def read_grids(net: StaticModel) -> tuple[dict[str, Encoding], dict[str, Encoding]]:
     """The grids of the activations and of the constants. A graph output's is under that output's name."""
-    activations: dict[str, Grid] = {}
-    constants: dict[str, Grid] = {}
+    activations: dict[str, Encoding] = {}
+    constants: dict[str, Encoding] = {}
     for node in net.nodes:
-        if node.op_type not in QDQ:
+        if node.op not in QDQ:
             continue
-        grid, name = grid_of(net, node), node.input[0]
+        grid, name = grid_of(net, node), node.inputs[0]
         if name in net.constants:
             constants[net.copies.get(name, name)] = grid
-        elif node.op_type == "QuantizeLinear":
-            results = [node.output[0], *(reader.output[0] for reader in net.readers[node.output[0]])]
+        elif node.op == "QuantizeLinear":
+            results = [node.outputs[0], *(reader.outputs[0] for reader in net.readers[node.outputs[0]])]
             output = next((result for result in results if result in net.outputs), None)
             if output or not _is_conversion(net, name):
                 activations.setdefault(output or name, grid)
-        elif name not in net.writer or net.writer[name].op_type != "QuantizeLinear":
+        elif name not in net.producer or net.producer[name].op != "QuantizeLinear":
             activations.setdefault(name, grid)
     return activations, constants
 
 
-def from_qdq(net: Net) -> tuple[Net, Grids]:
+def from_qdq(net: StaticModel) -> tuple[StaticModel, Grids]:
     """The inverse of `to_qdq`: the layers with float constants, and their grids. The net has no outputs."""
     plain, grids = net.copy(nodes=[]), Grids()
     plain.outputs = []
-    passed: dict[str, tuple[str, Grid]] = {}  # the result of a Q or DQ -> the tensor behind it, and its grid
+    passed: dict[
+        str, tuple[str, Encoding]
+    ] = {}  # the result of a Q or DQ -> the tensor behind it, and its grid
     for node in net.nodes:
-        if node.op_type in QDQ:
-            source, grid = passed.get(node.input[0], node.input)[0], grid_of(net, node)
-            passed[node.output[0]] = source, grid
+        if node.op in QDQ:
+            source, grid = passed.get(node.inputs[0], node.inputs)[0], grid_of(net, node)
+            passed[node.outputs[0]] = source, grid
             if source not in net.constants:
                 grids.tensors.setdefault(source, grid)
             continue
         inputs = []
-        for name in node.input:
+        for name in node.inputs:
             if name in passed:
                 name, grid = passed[name]
                 if name in net.constants:  # each reader gets its own, since layers may share one
@@ -78,14 +80,14 @@ def from_qdq(net: Net) -> tuple[Net, Grids]:
                 elif grid != grids.tensors[name]:
                     grids.reads[node.name, name] = grid
             inputs.append(name)
-        plain.nodes.append(edited(node, inputs))
+        plain.nodes.append(replace(node, inputs=inputs))
     return plain, grids
 
 
-def _is_conversion(net: Net, name: str) -> bool:
+def _is_conversion(net: StaticModel, name: str) -> bool:
     """Whether quantizing this tensor only changes an encoding that it has already, be it integers or fp16."""
-    source = net.writer.get(name)
-    if source and source.op_type == "Identity":
-        before = net.writer.get(source.input[0])
-        return bool(before and before.op_type not in QDQ)
-    return bool(source and source.op_type == "DequantizeLinear")
+    source = net.producer.get(name)
+    if source and source.op == "Identity":
+        before = net.producer.get(source.inputs[0])
+        return bool(before and before.op not in QDQ)
+    return bool(source and source.op == "DequantizeLinear")

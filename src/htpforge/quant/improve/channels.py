@@ -10,15 +10,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
 
-from htpforge.quant.core import ops
+from htpforge.model.ops import Kind, facts
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.linear import Linear
-from htpforge.quant.core.net import Net, attribute, operand
 from htpforge.quant.core.scheme import FP16, Scheme
 
 FIXED = 0  # the strand of the channels that must stay as they are
-POOLS = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Channels:
     strands: np.ndarray  # one for each channel
 
 
-def find_strands(net: Net, scheme: Scheme, opened: Collection[str] = ()) -> dict[str, Channels]:
+def find_strands(net: StaticModel, scheme: Scheme, opened: Collection[str] = ()) -> dict[str, Channels]:
     """The tensors with a channel that is free. Strands pass through the HardSwish nodes in `opened`."""
     finder = _Finder(net, scheme, opened)
     for node in net.nodes:
@@ -42,16 +40,16 @@ def find_strands(net: Net, scheme: Scheme, opened: Collection[str] = ()) -> dict
     return {name: channels for name, channels in resolved.items() if channels.strands.any()}
 
 
-def is_scalable_norm(net: Net, node: NodeProto) -> bool:
+def is_scalable_norm(net: StaticModel, node: Node) -> bool:
     return (
-        node.op_type == "LayerNormalization"
-        and all(name in net.constants for name in node.input[1:] if name)
-        and all(net.shape(name) == net.shape(node.input[0])[-1:] for name in node.input[1:] if name)
+        node.op == "LayerNormalization"
+        and all(name in net.constants for name in node.inputs[1:] if name)
+        and all(net.shape(name) == net.shape(node.inputs[0])[-1:] for name in node.inputs[1:] if name)
     )
 
 
 class _Finder:
-    def __init__(self, net: Net, scheme: Scheme, opened: Collection[str]) -> None:
+    def __init__(self, net: StaticModel, scheme: Scheme, opened: Collection[str]) -> None:
         self.net, self.scheme, self.opened = net, scheme, opened
         self.found: dict[str, Channels] = {}
         self.parents = [FIXED]
@@ -71,78 +69,78 @@ class _Finder:
         strands = self.found[name].strands
         self.join(strands, np.full_like(strands, FIXED))
 
-    def visit(self, node: NodeProto) -> None:
+    def visit(self, node: Node) -> None:
         is_free = self.scheme.of(node) != FP16 and not any(
-            name in self.scheme.grids for name in node.input if name in self.net.constants
+            name in self.scheme.grids for name in node.inputs if name in self.net.constants
         )
         result, carried = self.follow(node) if is_free else (None, ())
         if result:
-            self.found[node.output[0]] = result
-        for index, name in enumerate(node.input):
+            self.found[node.outputs[0]] = result
+        for index, name in enumerate(node.inputs):
             if name in self.found and index not in carried:
                 self.fix(name)
 
-    def fresh(self, node: NodeProto, axis: int) -> Channels:
-        strands = len(self.parents) + np.arange(self.net.shape(node.output[0])[axis])
+    def fresh(self, node: Node, axis: int) -> Channels:
+        strands = len(self.parents) + np.arange(self.net.shape(node.outputs[0])[axis])
         self.parents += strands.tolist()
         return Channels(axis, strands)
 
-    def follow(self, node: NodeProto) -> tuple[Channels | None, Collection[int]]:
+    def follow(self, node: Node) -> tuple[Channels | None, Collection[int]]:
         """The strands of the node's output, and the inputs whose strands it carries on or ends."""
-        net, source = self.net, self.found.get(operand(node, 0))
+        net, source = self.net, self.found.get(node.input(0))
         if layer := Linear.of(net, node):
             ends = source is not None and source.axis == layer.channel_axis
             return self.fresh(node, layer.channel_axis), [0] if ends else []
         if is_scalable_norm(net, node):
-            return self.fresh(node, len(net.shape(node.output[0])) - 1), []
-        if node.op_type in ("Add", "Sub", "Mul", "Concat"):
+            return self.fresh(node, len(net.shape(node.outputs[0])) - 1), []
+        if node.op in ("Add", "Sub", "Mul", "Concat"):
             return self.combine(node)
         axis = self.axis_after(node, source.axis) if source else None
         return (Channels(axis, source.strands), [0]) if source and axis is not None else (None, [])
 
-    def axis_after(self, node: NodeProto, axis: int) -> int | None:
+    def axis_after(self, node: Node, axis: int) -> int | None:
         """Where the channels go, in an op on one tensor that commutes with scaling them."""
-        before, after = self.net.shape(node.input[0]), self.net.shape(node.output[0])
-        if node.op_type == "Transpose":
-            return list(attribute(node, "perm", range(len(before))[::-1])).index(axis)
-        if node.op_type in ops.RESHAPES:
+        before, after = self.net.shape(node.inputs[0]), self.net.shape(node.outputs[0])
+        if node.op == "Transpose":
+            return list(node.attributes.get("perm", range(len(before))[::-1])).index(axis)
+        if facts(node.op).kind is Kind.RESHAPE:
             place = math.prod(before[:axis]), before[axis]
             return next((i for i, size in enumerate(after) if (math.prod(after[:i]), size) == place), None)
         commutes = (
-            node.op_type in ("Relu", "LeakyRelu", "PRelu")
-            or (node.op_type == "HardSwish" and node.name in self.opened and axis == 1 and len(before) == 4)
-            or (node.op_type in POOLS and axis == 1)
+            facts(node.op).passes_scaling
+            or (node.op == "HardSwish" and node.name in self.opened and axis == 1 and len(before) == 4)
+            or (facts(node.op).kind is Kind.POOL and axis == 1)
             or (
-                node.op_type == "Resize"
-                and attribute(node, "mode", "nearest") != "cubic"
+                node.op == "Resize"
+                and node.attributes.get("mode", "nearest") != "cubic"
                 and axis == 1
-                and attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize"
+                and node.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
             )
         )
         return axis if commutes and before[axis] == after[axis] else None
 
-    def combine(self, node: NodeProto) -> tuple[Channels | None, Collection[int]]:
-        net, shape = self.net, self.net.shape(node.output[0])
+    def combine(self, node: Node) -> tuple[Channels | None, Collection[int]]:
+        net, shape = self.net, self.net.shape(node.outputs[0])
         known = {
             index: self.found[name]
-            for index, name in enumerate(node.input)
+            for index, name in enumerate(node.inputs)
             if name in self.found and len(net.shape(name)) == len(shape)
         }
-        if node.op_type == "Mul":
-            index = next((index for index in known if net.shape(node.input[index]) == shape), None)
+        if node.op == "Mul":
+            index = next((index for index in known if net.shape(node.inputs[index]) == shape), None)
             return (None, []) if index is None else (known[index], [index])
         axes = {channels.axis for channels in known.values()}
         if len(axes) != 1:
             return None, []
         axis = axes.pop()
-        if node.op_type == "Concat" and attribute(node, "axis") % len(shape) == axis:
+        if node.op == "Concat" and node.attributes["axis"] % len(shape) == axis:
             parts = [
                 known[index].strands if index in known else np.full(net.shape(name)[axis], FIXED)
-                for index, name in enumerate(node.input)
+                for index, name in enumerate(node.inputs)
             ]
             return Channels(axis, np.concatenate(parts)), known
         variable = [
-            i for i, name in enumerate(node.input) if name not in net.constants or node.op_type == "Concat"
+            i for i, name in enumerate(node.inputs) if name not in net.constants or node.op == "Concat"
         ]
         if any(index not in known or len(known[index].strands) != shape[axis] for index in variable):
             return None, []

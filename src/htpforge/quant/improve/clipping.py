@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from htpforge.model.encoding import Encoding, Range
 from htpforge.quant.core.assign import Grids, assign
-from htpforge.quant.core.grid import Grid, Range, snap
+from htpforge.quant.core.grid import snap
 from htpforge.quant.core.ops import is_pooled, needs_its_peaks, possible_range
 from htpforge.quant.core.run import Walker
 from htpforge.quant.improve.equalize import Prepared
@@ -78,21 +79,23 @@ def aligned(prepared: Prepared) -> Prepared:
     net, scheme = prepared.net, prepared.scheme
     grids, pins = assign(net, scheme, prepared.measured), dict(scheme.grids)
     for node in net.nodes:
-        constants = [name for name in node.input if net.is_float_constant(name)]
+        constants = [name for name in node.inputs if net.is_float_constant(name)]
         bits = scheme.of(node).activations
-        if node.op_type != "Add" or len(constants) != 1 or not bits:
+        if node.op != "Add" or len(constants) != 1 or not bits:
             continue
-        (constant,), result = constants, node.output[0]
-        source = grids.read(node, next(name for name in node.input if name != constant))
+        (constant,), result = constants, node.outputs[0]
+        source = grids.read(node, next(name for name in node.inputs if name != constant))
         own, values = grids.tensors[result], net.constants[constant]
         if source is None or scheme.is_pinned(result) or constant in pins:
             continue
-        step, dtype, top = source.scales[0], f"uint{bits}", 2**bits - 1
+        step, dtype, top = source.step, f"uint{bits}", 2**bits - 1
         below = int(np.ceil(-values.min(initial=0) / step))
-        if 0.7 < own.scales[0] / step < 1.15 and below + values.max(initial=0) / step <= top:
-            zero = source.zero_points[0] - round(float(values.min()) / step)
-            pins[result] = Grid.of(dtype, step, np.clip(min(zero, np.ceil(-own.range[0] / step) + 1), 0, top))
-            pins[constant] = Grid.of(dtype, step, below)
+        if 0.7 < own.step / step < 1.15 and below + values.max(initial=0) / step <= top:
+            zero = source.zero - round(float(values.min()) / step)
+            pins[result] = Encoding.of(
+                dtype, step, np.clip(min(zero, np.ceil(-own.range[0] / step) + 1), 0, top)
+            )
+            pins[constant] = Encoding.of(dtype, step, below)
     return replace(prepared, scheme=replace(scheme, grids=pins))
 
 
@@ -100,7 +103,7 @@ def with_headroom(prepared: Prepared) -> Prepared:
     """New inputs pass old extremes. A 16-bit tensor can spare a bit for that, and a pooled one has to."""
     net, ranges = prepared.net, dict(prepared.measured.ranges)
     for name, (low, high) in ranges.items():
-        users = [net.writer[name], *net.readers[name]] if name in net.writer else []
+        users = [net.producer[name], *net.readers[name]] if name in net.producer else []
         is_wide = all(prepared.scheme.of(node).activations == 16 for node in users)
         if users and (is_wide or (is_pooled(net, name) and not needs_its_peaks(net, name))):
             room = POOLED_HEADROOM if is_pooled(net, name) else WIDE_HEADROOM

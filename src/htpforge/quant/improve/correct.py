@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from htpforge.api import Progress, no_progress
+from htpforge.model.encoding import WEIGHT_LIMITS, Encoding
+from htpforge.model.static import StaticModel
 from htpforge.quant.core.assign import Grids, assign_constants
-from htpforge.quant.core.grid import WEIGHT_LIMITS, Grid
 from htpforge.quant.core.linear import Linear
-from htpforge.quant.core.net import Net, operand
-from htpforge.quant.core.run import Progress, no_progress
 from htpforge.quant.core.scheme import Scheme
 from htpforge.quant.improve.biases import as_htp_adds_it, is_free
 from htpforge.quant.improve.rounding import Fit, Moments
@@ -24,8 +24,8 @@ STRETCHES = 1 + np.arange(12) / 128
 
 
 def correct(
-    net: Net, scheme: Scheme, grids: Grids, samples: Split, progress: Progress = no_progress
-) -> tuple[Net, Grids, dict[str, np.ndarray]]:
+    net: StaticModel, scheme: Scheme, grids: Grids, samples: Split, progress: Progress = no_progress
+) -> tuple[StaticModel, Grids, dict[str, np.ndarray]]:
     """New weights and biases, their grids, and the part of each that makes up for errors upstream."""
     fitted, grids = net.copy(), grids.copy()
     inherited: dict[str, np.ndarray] = {}
@@ -34,20 +34,20 @@ def correct(
         for end, node in enumerate(net.nodes)
         if (layer := Linear.of(net, node))
         and is_free(scheme, layer)
-        and net.constants[node.input[1]].size <= MAX_INPUTS * layer.channels
+        and net.constants[node.inputs[1]].size <= MAX_INPUTS * layer.channels
     ]
-    last_read = {name: index for index, node in enumerate(net.nodes) for name in node.input}
+    last_read = {name: index for index, node in enumerate(net.nodes) for name in node.inputs}
 
-    def part(source: Net, start: int, end: int, *also: str) -> Net:
+    def part(source: StaticModel, start: int, end: int, *also: str) -> StaticModel:
         nodes = source.nodes[start:end]
-        made = [name for node in nodes for name in node.output if name]
+        made = [name for node in nodes for name in node.outputs if name]
         return source.part(nodes, [name for name in made if name in also or last_read.get(name, 0) >= end])
 
     with closing(Stream(samples)) as exact, closing(Stream(samples)) as rough:
         exact_at = rough_at = 0
         for done, (end, layer) in enumerate(layers, 1):
-            exact.advance(part(net, exact_at, end + 1, layer.node.output[0]))
-            rough.advance(simulated(part(fitted, rough_at, end), grids, rounded_inputs=net.writer))
+            exact.advance(part(net, exact_at, end + 1, layer.node.outputs[0]))
+            rough.advance(simulated(part(fitted, rough_at, end), grids, rounded_inputs=net.producer))
             exact_at, rough_at = end + 1, end
             moments = _observe(net, grids, layer, exact, rough, len(samples))
             inherited |= _fit(fitted, scheme, grids, layer, moments)
@@ -58,16 +58,18 @@ def correct(
     return fitted, grids, inherited
 
 
-def _observe(net: Net, grids: Grids, layer: Linear, exact: Stream, rough: Stream, count: int) -> Moments:
+def _observe(
+    net: StaticModel, grids: Grids, layer: Linear, exact: Stream, rough: Stream, count: int
+) -> Moments:
     node, moments = layer.node, Moments()
-    matrices = layer.matrices(net.constants[node.input[1]])
-    bias = net.constants[node.input[2]].reshape(layer.groups, -1, 1) if operand(node, 2) else 0
-    grid = grids.read(node, node.input[0])
-    is_rounded = node.input[0] in net.writer and (node.name, node.input[0]) not in grids.reads
+    matrices = layer.matrices(net.constants[node.inputs[1]])
+    bias = net.constants[node.inputs[2]].reshape(layer.groups, -1, 1) if node.input(2) else 0
+    grid = grids.read(node, node.inputs[0])
+    is_rounded = node.inputs[0] in net.producer and (node.name, node.inputs[0]) not in grids.reads
     wanted = COLUMNS // 2 if layer.groups > 1 else max(COLUMNS, 6 * matrices.shape[2])
     random = np.random.RandomState(0)  # the one generator whose stream NumPy promises to keep
     batch: list[tuple[np.ndarray, np.ndarray]] = []
-    pairs = zip(rough.read(node.input[0]), exact.read(node.output[0]), strict=True)
+    pairs = zip(rough.read(node.inputs[0]), exact.read(node.outputs[0]), strict=True)
     for number, (source, output) in enumerate(pairs, 1):
         edges = np.linspace(0, layer.positions, min(layer.positions, wanted // count + 1) + 1).astype(int)
         positions = random.randint(edges[:-1], edges[1:])
@@ -84,8 +86,10 @@ def _observe(net: Net, grids: Grids, layer: Linear, exact: Stream, rough: Stream
     return moments
 
 
-def _fit(net: Net, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments) -> dict[str, np.ndarray]:
-    weights, bias = layer.node.input[1], operand(layer.node, 2)
+def _fit(
+    net: StaticModel, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments
+) -> dict[str, np.ndarray]:
+    weights, bias = layer.node.inputs[1], layer.node.input(2)
     fit = Fit(moments, has_bias=bool(bias))
     original = layer.matrices(net.constants[weights])
     correction = fit.correction()
@@ -105,21 +109,21 @@ def _fit(net: Net, scheme: Scheme, grids: Grids, layer: Linear, moments: Moments
     return inherited
 
 
-def _round(fit: Fit, ideal: np.ndarray, grid: Grid) -> tuple[np.ndarray, Grid]:
+def _round(fit: Fit, ideal: np.ndarray, grid: Encoding) -> tuple[np.ndarray, Encoding]:
     """A row of few weights, as in a depthwise convolution, tries several scales: some suit it far better."""
     groups, rows, inputs = ideal.shape
     limit = WEIGHT_LIMITS[grid.bits]
-    scales = np.broadcast_to(grid.scales, groups * rows).reshape(groups, 1, rows)
+    scales = np.broadcast_to(grid.scale, groups * rows).reshape(groups, 1, rows)
     if grid.axis is not None and grid.bits == 8:
         scales = scales * (STRETCHES if inputs <= FEW_INPUTS else STRETCHES[:1])[:, None]
     scales = scales.astype(np.float32).astype(np.float64)
     low, high = -limit, limit
-    if grid.dtype.startswith("u"):
-        low, high = -grid.zero_points[0], 2**grid.bits - 1 - grid.zero_points[0]
+    if not grid.signed:
+        low, high = -grid.zero, 2**grid.bits - 1 - grid.zero
     whole, loss = fit.round((ideal[:, None] / scales[..., None]).reshape(groups, -1, inputs), low, high)
     best = (loss.reshape(scales.shape) * scales**2).argmin(1)[:, None]
     scales = np.take_along_axis(scales, best, 1)[:, 0]
     whole = np.take_along_axis(whole.reshape(groups, -1, rows, inputs), best[..., None], 1)[:, 0]
     if grid.axis is not None:
-        grid = Grid.of(grid.dtype, scales, 0, grid.axis)
+        grid = Encoding.of(grid.dtype, scales, 0, grid.axis)
     return whole * scales[..., None], grid

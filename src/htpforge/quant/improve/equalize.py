@@ -4,12 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from onnx import NodeProto, helper
 
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.assign import needed_range
 from htpforge.quant.core.grid import snap, symmetric
 from htpforge.quant.core.linear import Linear
-from htpforge.quant.core.net import Net, operand
 from htpforge.quant.core.ops import is_pooled
 from htpforge.quant.core.ranges import Measured
 from htpforge.quant.core.scheme import Scheme
@@ -23,7 +22,7 @@ MAX_GAIN = 2**16
 class Prepared:
     """A float net, ready to be given grids. `factors` has its rescaled tensors', shaped to broadcast."""
 
-    net: Net
+    net: StaticModel
     scheme: Scheme
     measured: Measured
     factors: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -49,7 +48,7 @@ def equalize(plain: Prepared, opened: Collection[str] = ()) -> Prepared:
         factors,
     )
     for node in net.nodes:
-        if node.op_type == "HardSwish" and node.input[0] in factors:
+        if node.op == "HardSwish" and node.inputs[0] in factors:
             result = _add_opened(result, node)
         else:
             result.net.nodes.append(node)
@@ -80,13 +79,13 @@ def _gains(
         strands, peaks = found[name].strands, np.maximum(-low, high).astype(np.float64)
         if not peaks.any():
             continue
-        if not ((reader := net.only_reader(name)) and reader.op_type == "Concat"):
+        if not ((reader := net.only_reader(name)) and reader.op == "Concat"):
             np.maximum.at(shares, strands, peaks / peaks.max())
-        if plain.scheme.of(net.writer[name]).activations == 8 and not is_pooled(net, name):
+        if plain.scheme.of(net.producer[name]).activations == 8 and not is_pooled(net, name):
             np.maximum.at(wanted, strands, NARROW_GAIN)
         for node in net.readers[name]:
             if (layer := Linear.of(net, node)) and layer.groups == 1:
-                sizes = layer.weight_peaks(net.constants[node.input[1]], len(peaks))
+                sizes = layer.weight_peaks(net.constants[node.inputs[1]], len(peaks))
                 columns = np.sqrt(np.square(sizes / (sizes.max(1, keepdims=True) + 1e-30)).mean(0))
                 np.maximum.at(wanted, strands, columns / (np.average(columns, weights=peaks**2) + 1e-30))
     shares[FIXED] = 1
@@ -94,42 +93,36 @@ def _gains(
 
 
 def _rescaled_constants(
-    net: Net, node: NodeProto, factors: Mapping[str, np.ndarray]
+    net: StaticModel, node: Node, factors: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    before, after = factors.get(operand(node, 0)), factors.get(node.output[0])
+    before, after = factors.get(node.input(0)), factors.get(node.outputs[0])
     if (before is not None or after is not None) and (layer := Linear.of(net, node)):
         inputs = np.ones(layer.input_shape[layer.channel_axis]) if before is None else before.ravel()
         outputs = np.ones(layer.channels, np.float32) if after is None else after.ravel()
-        changed = {node.input[1]: layer.rescaled(net.constants[node.input[1]], inputs, outputs)}
-        return changed | {name: net.constants[name] * outputs for name in node.input[2:] if name}
-    if after is not None and (node.op_type in ("Add", "Sub") or is_scalable_norm(net, node)):
-        return {name: net.constants[name] * after for name in node.input if name in net.constants}
+        changed = {node.inputs[1]: layer.rescaled(net.constants[node.inputs[1]], inputs, outputs)}
+        return changed | {name: net.constants[name] * outputs for name in node.inputs[2:] if name}
+    if after is not None and (node.op in ("Add", "Sub") or is_scalable_norm(net, node)):
+        return {name: net.constants[name] * after for name in node.inputs if name in net.constants}
     return {}
 
 
-def _add_opened(prepared: Prepared, node: NodeProto) -> Prepared:
+def _add_opened(prepared: Prepared, node: Node) -> Prepared:
     """HardSwish as x * clip(x / 6 + 1/2, 0, 1), with the factors divided out of the gate by a convolution.
 
     That is one more QNN op, since the grid does the clipping.
     """
-    net, scheme, source, result = prepared.net, prepared.scheme, node.input[0], node.output[0]
+    net, scheme, source, result = prepared.net, prepared.scheme, node.inputs[0], node.outputs[0]
     slopes = (1 / (6 * prepared.factors[source])).reshape(-1, 1, 1, 1)
     weights = net.add_constant(f"{result}_gate_weight", slopes)
     bias = net.add_constant(f"{result}_gate_bias", np.full(len(slopes), 0.5, np.float32))
     bounds = [net.add_constant(f"{result}_gate_bound", np.array(bound, np.float32)) for bound in (0, 1)]
     ramp, gate = net.unused_name(f"{result}_ramp"), net.unused_name(f"{result}_gate")
     net.types[ramp] = net.types[gate] = net.types[source]
+    window = {"group": len(slopes), "kernel_shape": [1, 1]}
     added = [
-        helper.make_node(
-            "Conv",
-            [source, weights, bias],
-            [ramp],
-            f"{node.name}/ramp",
-            group=len(slopes),
-            kernel_shape=[1, 1],
-        ),
-        helper.make_node("Clip", [ramp, *bounds], [gate], f"{node.name}/gate"),
-        helper.make_node("Mul", [source, gate], [result], node.name),
+        Node(f"{node.name}/ramp", "Conv", [source, weights, bias], [ramp], window),
+        Node(f"{node.name}/gate", "Clip", [ramp, *bounds], [gate]),
+        Node(node.name, "Mul", [source, gate], [result]),
     ]
     net.nodes += added
     layers = {**scheme.layers, **{new.name: scheme.of(node) for new in added}}

@@ -8,11 +8,10 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from onnx import helper
 
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.grid import snap
 from htpforge.quant.core.linear import Linear
-from htpforge.quant.core.net import Net, edited
 from htpforge.quant.core.ranges import Measured
 from htpforge.quant.core.scheme import PRECISIONS
 from htpforge.quant.improve.biases import is_free
@@ -23,7 +22,7 @@ ADDED_SHARE = 0.03  # of the model's ops
 MAX_FACTOR = 64
 
 
-def dense_layers(net: Net) -> list[Linear]:
+def dense_layers(net: StaticModel) -> list[Linear]:
     return [layer for node in net.nodes if (layer := Linear.of(net, node)) and layer.groups == 1]
 
 
@@ -31,12 +30,12 @@ def smoothed(prepared: Prepared, original: Measured) -> Prepared:
     """The same function, with a Mul before the few layers that gain most. `original` has the ranges."""
     net, scheme, found = prepared.net, prepared.scheme, []
     for layer in dense_layers(net):
-        node, source = layer.node, layer.node.input[0]
+        node, source = layer.node, layer.node.inputs[0]
         if scheme.of(node) != PRECISIONS["w8a16"] or not is_free(scheme, layer) or scheme.is_pinned(source):
             continue
         ends = np.array(original.channels.get(source, ())) * np.ravel(prepared.factors.get(source, 1))
-        if source in net.writer and ends.any() and ends.shape[1] == layer.input_shape[layer.channel_axis]:
-            sizes = layer.weight_peaks(net.constants[node.input[1]], ends.shape[1])
+        if source in net.producer and ends.any() and ends.shape[1] == layer.input_shape[layer.channel_axis]:
+            sizes = layer.weight_peaks(net.constants[node.inputs[1]], ends.shape[1])
             gain, factors = _best_factors(sizes, np.abs(ends).max(0))
             if gain >= LEAST_GAIN:
                 found.append((gain, layer, factors, ends * factors))
@@ -68,16 +67,16 @@ def _best_factors(sizes: np.ndarray, peaks: np.ndarray) -> tuple[float, np.ndarr
 
 
 def _with_factors(prepared: Prepared, layer: Linear, factors: np.ndarray, ends: np.ndarray) -> Prepared:
-    net, node, source = prepared.net.copy(), layer.node, layer.node.input[0]
+    net, node, source = prepared.net.copy(), layer.node, layer.node.inputs[0]
     shaped = factors.reshape(-1, *[1] * (len(layer.input_shape) - layer.channel_axis - 1))
     result = net.unused_name(f"{source}_smooth")
     net.types[result] = net.types[source]
     constant = net.add_constant(f"{result}_factors", shaped)
-    added = helper.make_node("Mul", [source, constant], [result], f"{node.name}/smooth")
+    added = Node(f"{node.name}/smooth", "Mul", [source, constant], [result])
     index = net.nodes.index(node)
-    net.nodes[index : index + 1] = added, edited(node, [result, *node.input[1:]])
-    weights = net.constants[node.input[1]]
-    net.constants[node.input[1]] = layer.rescaled(weights, factors, np.ones(layer.channels, np.float32))
+    net.nodes[index : index + 1] = added, replace(node, inputs=[result, *node.inputs[1:]])
+    weights = net.constants[node.inputs[1]]
+    net.constants[node.inputs[1]] = layer.rescaled(weights, factors, np.ones(layer.channels, np.float32))
     scheme, measured = prepared.scheme, prepared.measured
     return Prepared(
         net,

@@ -6,7 +6,8 @@ from typing import IO
 
 import numpy as np
 
-from htpforge.quant.core.net import Net
+from htpforge.model.arrays import raw
+from htpforge.model.static import StaticModel
 from htpforge.quant.core.run import CpuSession
 from htpforge.samples.store import Split
 
@@ -21,7 +22,7 @@ class Stream:
             for name, values in feed.items():
                 self._append(name, values)
 
-    def advance(self, part: Net) -> None:
+    def advance(self, part: StaticModel) -> None:
         """Run a part whose inputs are held, and hold its outputs."""
         if part.outputs:
             run = CpuSession(part)
@@ -47,4 +48,4 @@ class Stream:
     def _append(self, name: str, values: np.ndarray) -> None:
         if name not in self._held:
             self._held[name] = tempfile.TemporaryFile(), values.dtype, values.shape  # noqa: SIM115
-        self._held[name][0].write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        self._held[name][0].write(raw(values))

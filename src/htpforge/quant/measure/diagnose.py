@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import NodeProto
 
+from htpforge.model.arrays import Feed
+from htpforge.model.encoding import Encoding
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.assign import Grids, needed_range
-from htpforge.quant.core.grid import Grid
-from htpforge.quant.core.net import Net, edited
 from htpforge.quant.core.ranges import Measured
-from htpforge.quant.core.run import CpuSession, Tensors, Walker, decibels, energy
+from htpforge.quant.core.read import read_model
+from htpforge.quant.core.run import CpuSession, Walker, decibels, energy
 from htpforge.quant.formats.equalized import read_factors
 from htpforge.quant.formats.qdq import from_qdq, is_quantized
 from htpforge.quant.measure.output_error import telling
@@ -43,9 +44,9 @@ class LayerError:
 class _Layer:
     """A node of the static model, as the QDQ model has it."""
 
-    node: NodeProto
+    node: Node
     result: str  # the QDQ model's tensor before it is rounded
-    grid: Grid | None
+    grid: Encoding | None
     with_weights: CpuSession | None  # the node alone, with its quantized constants
     reads: Mapping[str, str]  # for each input, the tensor that the QDQ model's node takes in its place
 
@@ -54,7 +55,7 @@ def layer_errors(
     static: onnx.ModelProto, qdq: onnx.ModelProto, samples: Split, arch: int | None = None
 ) -> list[LayerError]:
     """An entry for each layer with a float output, in order; none unless `qdq` quantizes `static`."""
-    exact, quantized, factors = Net.of(static), Net.of(qdq), read_factors(qdq)
+    exact, quantized, factors = read_model(static), read_model(qdq), read_factors(qdq)
     if is_quantized(exact) or not is_quantized(quantized):
         return []
     rough, grids = from_qdq(quantized)
@@ -63,7 +64,7 @@ def layer_errors(
     layers = {
         index: _layer(exact, rough, grids, node, twins[node.name])
         for index, node in enumerate(exact.nodes)
-        if node.name in twins and exact.is_activation(node.output[0])
+        if node.name in twins and exact.is_activation(node.outputs[0])
     }
     walk_exact, walk_rough = Walker(exact), Walker(simulated(rough, grids))
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
@@ -72,13 +73,13 @@ def layer_errors(
         for index, live, made in walk_exact.steps(feed):
             if not (layer := layers.get(index)):
                 continue
-            name = layer.node.output[0]
+            name = layer.node.outputs[0]
             expected, factor = made[name], factors.get(name, 1)
             cumulative = next(values for found, values in rough_tensors if found == layer.result)
             cumulative = (layer.grid.round(cumulative) if layer.grid else cumulative) / factor
             from_weights = from_rounding = expected
             if run := layer.with_weights:
-                scaled: Tensors = {
+                scaled: Feed = {
                     key: live[key] * factors[read]
                     if (read := layer.reads.get(key, key)) in factors
                     else live[key]
@@ -98,24 +99,26 @@ def layer_errors(
         errors.append(
             LayerError(
                 node.name,
-                node.op_type,
-                node.output[0],
+                node.op,
+                node.outputs[0],
                 *(decibels(signal, n if signal else 0) for n in noises),
             )
         )
     return errors
 
 
-def _layer(exact: Net, rough: Net, grids: Grids, node: NodeProto, twin: NodeProto) -> _Layer:
-    result, grid = twin.output[0], grids.tensors.get(twin.output[0])
-    constants, inputs = {}, list(node.input)
-    for index, name in enumerate(twin.input):
+def _layer(exact: StaticModel, rough: StaticModel, grids: Grids, node: Node, twin: Node) -> _Layer:
+    result, grid = twin.outputs[0], grids.tensors.get(twin.outputs[0])
+    constants, inputs = {}, list(node.inputs)
+    for index, name in enumerate(twin.inputs):
         if name in rough.constants and name in grids.tensors:
             constants[name] = grids.tensors[name].round(rough.constants[name])
             inputs[index : index + 1] = [name]
-    reads = dict(zip(node.input, twin.input, strict=False))
+    reads = dict(zip(node.inputs, twin.inputs, strict=False))
     if not constants:
         return _Layer(node, result, grid, None, reads)
     alone = exact.copy()
     alone.constants |= constants
-    return _Layer(node, result, grid, CpuSession(alone.part([edited(node, inputs)], node.output[:1])), reads)
+    return _Layer(
+        node, result, grid, CpuSession(alone.part([replace(node, inputs=inputs)], node.outputs[:1])), reads
+    )

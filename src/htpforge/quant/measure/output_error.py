@@ -5,43 +5,43 @@ on it is mostly luck. Where a model ends in a Softmax or a Sigmoid, the logits a
 """
 
 import numpy as np
-from onnx import NodeProto
 
-from htpforge.quant.core.net import Net, attribute
-from htpforge.quant.core.run import Tensors, energy
+from htpforge.model.arrays import Feed
+from htpforge.model.static import Node, StaticModel
+from htpforge.quant.core.run import energy
 
 RIVALS = 3  # the leading classes of a Softmax, whose logits count
 SURE = 6.0  # a Sigmoid's logit beyond which nothing changes
 
 
 class OutputError:
-    def __init__(self, net: Net) -> None:
-        self._ends: dict[str, NodeProto | None] = {}
+    def __init__(self, net: StaticModel) -> None:
+        self._ends: dict[str, Node | None] = {}
         floats = [name for name in net.outputs if net.is_activation(name)]
         for name in floats or [name for name in net.outputs if name in net.types]:
-            last = net.writer.get(name)
-            if last and last.op_type in ("Softmax", "Sigmoid") and last.input[0] in net.writer:
-                self._ends[last.input[0]] = last
+            last = net.producer.get(name)
+            if last and last.op in ("Softmax", "Sigmoid") and last.inputs[0] in net.producer:
+                self._ends[last.inputs[0]] = last
             else:
                 self._ends[name] = None
 
-    def view(self, net: Net) -> Net:
+    def view(self, net: StaticModel) -> StaticModel:
         """The net, with the tensors that are compared as its outputs."""
         return net.part(net.nodes, self._ends)
 
-    def energies(self, expected: Tensors, actual: Tensors) -> np.ndarray:
+    def energies(self, expected: Feed, actual: Feed) -> np.ndarray:
         """The signal and the noise of each output, as [2, outputs]."""
         pairs = (telling(last, expected[name], actual[name]) for name, last in self._ends.items())
         return np.array([(energy(wanted), energy(wanted - got)) for wanted, got in pairs]).T
 
 
-def telling(reader: NodeProto | None, expected: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+def telling(reader: Node | None, expected: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     """What matters of some versions of a tensor, given the node that reads it."""
     arrays = [values.astype(np.float32, copy=False) for values in (expected, *others)]
-    if reader and reader.op_type == "Sigmoid":
+    if reader and reader.op == "Sigmoid":
         return [np.clip(values, -SURE, SURE) for values in arrays]
-    if reader and reader.op_type == "Softmax":
-        arrays = [np.moveaxis(values, attribute(reader, "axis", -1), -1) for values in arrays]
+    if reader and reader.op == "Softmax":
+        arrays = [np.moveaxis(values, reader.attributes.get("axis", -1), -1) for values in arrays]
         count = min(RIVALS, arrays[0].shape[-1])
         leaders = np.argpartition(arrays[0], -count)[..., -count:]
         arrays = [np.take_along_axis(values, leaders, -1) for values in arrays]

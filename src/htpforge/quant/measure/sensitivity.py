@@ -5,17 +5,19 @@ from itertools import chain
 
 import numpy as np
 
-from htpforge.quant.core.net import Net
-from htpforge.quant.core.run import Progress, Tensors, Walker, no_progress
+from htpforge.api import Progress, no_progress
+from htpforge.model.arrays import Feed
+from htpforge.model.static import StaticModel
+from htpforge.quant.core.run import Walker
 from htpforge.quant.measure.output_error import OutputError, typical_share
 from htpforge.samples.store import Split
 
-Probe = tuple[int, Callable[[Tensors], Tensors]]
+Probe = tuple[int, Callable[[Feed], Feed]]
 """A node's index (-1 for the inputs), and what it makes of the live tensors with that one rounding."""
 
 
 def noise_of(
-    net: Net, probes: Mapping[str, Probe], samples: Split, progress: Progress = no_progress
+    net: StaticModel, probes: Mapping[str, Probe], samples: Split, progress: Progress = no_progress
 ) -> dict[str, float]:
     """For each probe, the noise that it alone causes, as a share of the signal of the worst output."""
     error = OutputError(net)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from htpforge.api import OptionError
+from htpforge.model.arrays import Feed
+from htpforge.model.encoding import Encoding
+from htpforge.model.static import StaticModel
 from htpforge.quant.core import ops
-from htpforge.quant.core.grid import Grid
-from htpforge.quant.core.net import Net, attribute
-from htpforge.quant.core.run import CpuSession, Tensors
+from htpforge.quant.core.run import CpuSession
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.measure.sensitivity import Probe, noise_of
 from htpforge.quant.search.recipes import Calibrator, Quantized
@@ -112,11 +113,11 @@ class _Search:
 
     def build(self, tensors: Collection[str], weights: Collection[str]) -> tuple[Quantized, float]:
         net = self.net
-        heavy = {node.name for node in net.nodes if any(name in weights for name in node.input)}
-        wide = heavy | {node.name for node in net.nodes if set(tensors) & {*node.input, *node.output}}
+        heavy = {node.name for node in net.nodes if any(name in weights for name in node.inputs)}
+        wide = heavy | {node.name for node in net.nodes if set(tensors) & {*node.inputs, *node.outputs}}
         for node in net.nodes:  # a lone narrow layer would only add conversions
-            neighbours = [net.writer[name] for name in node.input if name in net.writer]
-            neighbours += [reader for name in node.output if name for reader in net.readers[name]]
+            neighbours = [net.producer[name] for name in node.inputs if name in net.producer]
+            neighbours += [reader for name in node.outputs if name for reader in net.readers[name]]
             if neighbours and all(neighbour.name in wide for neighbour in neighbours):
                 wide.add(node.name)
         layers = {name: PRECISIONS["w16a16" if name in heavy else "w8a16"] for name in wide}
@@ -140,16 +141,14 @@ class _Search:
         return {name: value * scale for name, value in noise.items()}
 
     def activation_probes(self, narrow: Quantized) -> dict[str, Probe]:
-        def rounding(
-            name: str, grid: Grid, run: Callable[[Tensors], Tensors]
-        ) -> Callable[[Tensors], Tensors]:
+        def rounding(name: str, grid: Encoding, run: Callable[[Feed], Feed]) -> Callable[[Feed], Feed]:
             return lambda live: (made := run(live)) | {name: grid.round(made[name])}
 
         net, grids = narrow.prepared.net, narrow.grids.tensors
         probes = {name: (-1, rounding(name, grids[name], dict)) for name in net.inputs if name in grids}
         for index, node in enumerate(net.nodes):
-            for name in filter(grids.__contains__, node.output):
-                run = CpuSession(net.part([node], filter(None, node.output)))
+            for name in filter(grids.__contains__, node.outputs):
+                run = CpuSession(net.part([node], filter(None, node.outputs)))
                 probes[name] = index, rounding(name, grids[name], run)
         return probes
 
@@ -158,17 +157,17 @@ class _Search:
         net.constants |= {name: net.constants[name] - part for name, part in wide.inherited.items()}
         probes: dict[str, Probe] = {}
         for index, node in enumerate(net.nodes):
-            if ops.has_weights(net, node) and (grid := wide.grids.tensors.get(name := node.input[1])):
+            if ops.has_weights(net, node) and (grid := wide.grids.tensors.get(name := node.inputs[1])):
                 if name not in wide.inherited:  # the fitted ones are rounded already
                     net.constants[name] = grid.round(net.constants[name])
-                probes[name] = index, CpuSession(net.part([node], node.output))
+                probes[name] = index, CpuSession(net.part([node], node.outputs))
         return probes
 
 
-def _added_bytes(net: Net, weights: str) -> int:
+def _added_bytes(net: StaticModel, weights: str) -> int:
     """What 16 bits add to the binary. A grouped convolution's are stored with zeros for a whole block."""
     values, node = net.constants[weights], net.readers[weights][0]
-    inputs = values.shape[1] if node.op_type == "Conv" and attribute(node, "group", 1) > 1 else CHANNEL_BLOCK
+    inputs = values.shape[1] if node.op == "Conv" and node.attributes.get("group", 1) > 1 else CHANNEL_BLOCK
     return values.size * (2 * max(CHANNEL_BLOCK // inputs, 1) - 1)
 
 

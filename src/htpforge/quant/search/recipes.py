@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from htpforge.api import Progress
+from htpforge.model.static import StaticModel
 from htpforge.quant.core.assign import Grids, assign
-from htpforge.quant.core.net import Net
 from htpforge.quant.core.ranges import measure
-from htpforge.quant.core.run import CpuSession, Progress, decibels
+from htpforge.quant.core.run import CpuSession, decibels
 from htpforge.quant.core.scheme import Scheme
 from htpforge.quant.improve.biases import with_biases, with_biases_of_htp, with_means_kept
 from htpforge.quant.improve.channels import find_strands
@@ -33,7 +34,7 @@ OPENED_SHARE = 0.06  # of the model's ops: how many HardSwish may become two
 @dataclass(frozen=True)
 class Quantized:
     prepared: Prepared  # the float net that it stands for
-    net: Net
+    net: StaticModel
     grids: Grids
     inherited: Mapping[str, np.ndarray] = field(default_factory=dict)  # see `correct`
 
@@ -59,7 +60,9 @@ class Calibrator:
     Weights are fitted on some of the calibration samples, and candidates are compared on others.
     """
 
-    def __init__(self, net: Net, scheme: Scheme, samples: Split, recipe: str, progress: Progress) -> None:
+    def __init__(
+        self, net: StaticModel, scheme: Scheme, samples: Split, recipe: str, progress: Progress
+    ) -> None:
         self.net, self.samples, self.recipe, self.progress = net, samples, recipe, progress
         largest = max(math.prod(net.shape(name)) for name in net.types)
         self.fitting, self.spare = _divide(
@@ -69,7 +72,7 @@ class Calibrator:
         self._strands: Collection[str] = ()
         if recipe == "accurate":
             strands = self._strands = find_strands(net, scheme, [node.name for node in net.nodes])
-            axes = {layer.node.input[0]: layer.channel_axis for layer in dense_layers(net)}
+            axes = {layer.node.inputs[0]: layer.channel_axis for layer in dense_layers(net)}
             axes |= {name: channels.axis for name, channels in strands.items()}
         self.measured = measure(net, samples, axes, progress)
 
@@ -116,11 +119,11 @@ class Calibrator:
         """The few 8-bit HardSwish nodes that cause most of the error of them all."""
         net, grids = plain.net, Quantized.plain(plain).grids
         probes = {
-            node.name: (index, CpuSession(simulated(net.part([node], node.output), grids)))
+            node.name: (index, CpuSession(simulated(net.part([node], node.outputs), grids)))
             for index, node in enumerate(net.nodes)
-            if node.op_type == "HardSwish"
+            if node.op == "HardSwish"
             and plain.scheme.of(node).activations == 8
-            and node.output[0] in self._strands
+            and node.outputs[0] in self._strands
         }
         if not probes:
             return []

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from htpforge.model.arrays import Feed
 from htpforge.qnn.lowering import lower
-from htpforge.quant.core.run import CpuSession, Tensors, decibels, energy
+from htpforge.quant.core.run import CpuSession, decibels, energy
 from htpforge.quant.formats.export import to_qdq
 from htpforge.quant.measure.simulate import simulated
 from htpforge.quant.search.recipes import Calibrator, Quantized
@@ -92,7 +93,7 @@ class Validator:
         worst, rest = ranked[: count // 2], ranked[count // 2 :]
         return self._samples.pick(worst + [rest[i] for i in evenly_spaced(len(rest), count - len(worst))])
 
-    def _energies(self, feeds: Split, results: Iterable[Tensors], label: str) -> np.ndarray:
+    def _energies(self, feeds: Split, results: Iterable[Feed], label: str) -> np.ndarray:
         rows = []
         for feed, actual in zip(feeds, results, strict=True):
             expected = self._exact(feed)

@@ -1,6 +1,5 @@
 """Activation functions."""
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -66,10 +65,10 @@ def tanh(g: Builder, x: Value) -> Value:
     format = g.result_format(x)
     if not format.is_fixed_16:
         return neuron(g, TANH, x, format)
-    x, format = g.activation(x, format), Format.fixed(16, 2**-15, -(2**15))
+    x, format = g.activation(x, format), Format.fixed(16, 2**-15, 2**15)
     if g.draft.makers.get(id(x.tensor)) not in ("FullyConnected", "MatMul"):
         return neuron(g, TANH, x, format)
-    doubled = binary(g, "Add", x, x, replace(x.format, scale=2 * x.format.scale))
+    doubled = binary(g, "Add", x, x, Format.fixed(16, 2 * x.format.scale, x.format.zero))
     half = neuron(g, SIGMOID, doubled, _unit_interval(format))
     return binary(g, "Sub", binary(g, "Add", half, half, Format.fixed(16, 2**-15, 0)), number(1.0), format)
 

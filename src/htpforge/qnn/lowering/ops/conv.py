@@ -128,7 +128,8 @@ def _dilated(kernel: Value, dilations: list[int]) -> Value:
 def _embedded(kernel: Value, sizes: list[int], taps: tuple[slice, slice]) -> Constant:
     if not isinstance(kernel, Constant):
         raise Unsupported("its weights must be constant")
-    data = np.full([*sizes, *kernel.shape[2:]], kernel.zero_point, kernel.data.dtype)
+    zero_point = kernel.encoding.spread(kernel.shape)[1] if kernel.encoding else 0
+    data = np.full([*sizes, *kernel.shape[2:]], zero_point, kernel.data.dtype)
     data[taps] = kernel.data
     return replace(kernel, data=data)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from htpforge.model.encoding import Encoding
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, FP16, INT32, Format, Unsupported
 from htpforge.qnn.lowering.layouts import MAX_RANK, arrange
@@ -111,11 +112,10 @@ def binary(g: Builder, operation: str, a: Value, b: Value, format: Format) -> Ac
 
 
 def _negated(x: Constant) -> Constant:
-    if x.scale is None:
+    if (own := x.encoding) is None:
         return replace(x, data=np.asarray(-x.data))
-    limits = np.iinfo(x.data.dtype)  # The grid is mirrored, so nothing is rounded.
-    zero_point = limits.min + limits.max - np.asarray(x.zero_point, np.int64)
-    return replace(x, data=np.asarray(~x.data), zero_point=zero_point)
+    mirrored = Encoding.of(own.dtype, own.scale, sum(own.limits) - own.zero)  # So nothing is rounded.
+    return Constant(x.name, np.asarray(~x.data), mirrored)
 
 
 def unary(g: Builder, operation: str, x: Value, format: Format) -> Activation:

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -62,11 +63,11 @@ def _scaled(g: Builder, x: Value, factor: float) -> Value:
         return binary(
             g, "Mul", x, number(factor), x.format.spanning(*sorted(factor * end for end in x.format.bounds))
         )
-    if x.scale is None:
+    if x.encoding is None:
         return Constant(x.name, x.data * np.float32(factor))
     if factor <= 0:
         raise Unsupported("with quantized constants, its alpha and beta must be above zero")
-    return Constant(x.name, x.data, x.scale * np.float32(factor), x.zero_point)
+    return Constant(x.name, x.data, replace(x.encoding, scale=x.encoding.scale * np.float32(factor)))
 
 
 def dense_layer(g: Builder, x: Value, w: Value, b: Value | None, format: Format) -> Activation:

@@ -128,7 +128,8 @@ def _normalize(
 ) -> Value:
     assert scale is not None
     format = g.result_format(x, scale)
-    is_narrow = isinstance(scale, Constant) and scale.has_one_scale and scale.data.itemsize == 1
+    own = scale.encoding if isinstance(scale, Constant) else None
+    is_narrow = own is not None and own.axis is None and own.bits == 8
     gain = second_factor(g, scale, format.with_bits(8) if is_narrow else format)  # 16-bit gains need v73.
     data, gains = g.place(x, layout, format), g.dense(gain)
     return g.op(

@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from htpforge.model.encoding import Encoding
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
@@ -69,7 +70,7 @@ def average_pool(
             **params,
         )
     steps = np.full([*window.kernel, 1, x.shape[1]], 127, np.int8)
-    box = Constant(f"{g.step.name}_box", steps, np.array(1 / 127 / prod(window.kernel), np.float32))
+    box = Constant(f"{g.step.name}_box", steps, Encoding.of("int8", 1 / 127 / prod(window.kernel)))
     means = depthwise(g, x, box, None, replace(window, pads=amounts))
     shares = _counted_shares(g, x, window, bool(count_include_pad)).reshape(g.shape[2:])
     return (

@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
+from htpforge.model.encoding import Encoding
+from htpforge.model.ops import QUANTIZE
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, FP16, INT32, UINT8, Format, Unsupported, quantized_format
-from htpforge.qnn.lowering.model import QUANTIZE
 from htpforge.qnn.lowering.ops.elementwise import as_flags, binary, number, recast, select
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, known
+from htpforge.qnn.lowering.wanted import dtype_of, quantized_by, steps_dtype, wanted_format
 
 
 @lowers("QuantizeLinear", to="Convert Quantize")
@@ -26,13 +28,28 @@ def quantize(
 ) -> Value:
     """Becomes the encoding of the tensor before it. A node is added only where the encoding changes."""
     if not isinstance(x, Constant):
-        alone = g.model.sole_reader(g.step.inputs[0]) is g.step
-        return g.convert(x, g.model.wanted(g.step.inputs[0]) if alone else g.model.format_of(g.step))
-    grid = dequantize(g, x, scale, zero_point, axis=axis, block_size=block_size)
-    assert isinstance(grid, Constant) and grid.scale is not None
-    dtype = g.model.quantized_dtype(g.step)
-    limits = g.model.step_limits(g.step) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return Constant(x.name, np.clip(np.rint(x.values / grid.scale) + grid.zero_point, *limits).astype(dtype))
+        alone = g.model.only_reader(g.step.inputs[0]) is g.step
+        return g.convert(
+            x, wanted_format(g.model, g.step.inputs[0]) if alone else quantized_by(g.model, g.step)
+        )
+    grid = _encoding(x, steps_dtype(g.model, g.step), scale, zero_point, axis, block_size)
+    scales, zeros = grid.spread(x.shape)
+    steps = np.clip(np.rint(x.values / scales) + zeros, *grid.limits)  # in float32, as ONNX has it
+    return Constant(x.name, steps.astype(grid.dtype.replace("int4", "int8")))
+
+
+def _encoding(
+    x: Value, dtype: np.dtype, scale: Value, zero_point: Value | None, axis: int, block_size: int
+) -> Encoding:
+    if block_size:
+        raise Unsupported("block quantization is not supported; quantize per channel")
+    if "int" not in dtype.name:
+        raise Unsupported(f"HTP has no {dtype.name} tensors")
+    scales = known(scale, "scale").astype(np.float32)
+    if not (np.isfinite(scales) & (scales > 0)).all():
+        raise Unsupported("its scales must be finite and above zero")
+    zeros = 0 if zero_point is None else known(zero_point, "zero point")
+    return Encoding.of(dtype.name, scales, zeros, axis % len(x.shape) if scales.size > 1 else None)
 
 
 @lowers("DequantizeLinear", to="Dequantize")
@@ -40,30 +57,20 @@ def dequantize(
     g: Builder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Value:
     """A node is added only before an op that runs in fp16. Block quantization is refused."""
-    if block_size:
-        raise Unsupported("block quantization is not supported; quantize per channel")
-    scales = known(scale, "scale").astype(np.float32)
-    zeros = np.zeros(scales.shape, np.uint8) if zero_point is None else known(zero_point, "zero point")
-    if zeros.dtype.kind not in "iu":
-        raise Unsupported(f"HTP has no {zeros.dtype.name} tensors")
-    if not (np.isfinite(scales) & (scales > 0)).all():
-        raise Unsupported("its scales must be finite and above zero")
     if isinstance(x, Constant):
-        shape = (
-            [-1 if i == axis % len(x.shape) else 1 for i in range(len(x.shape))] if scales.size > 1 else []
-        )
-        return Constant(x.name, x.data, scales.reshape(shape), zeros.reshape(shape))
-    maker = g.model.producers.get(g.step.inputs[0])
+        return Constant(x.name, x.data, _encoding(x, x.data.dtype, scale, zero_point, axis, block_size))
+    maker = g.model.producer.get(g.step.inputs[0])
     if maker and maker.op == QUANTIZE:
-        steps, held = g.model.quantized_dtype(maker), g.model.format_of(maker)
+        steps, held = steps_dtype(g.model, maker), quantized_by(g.model, maker)
     else:
-        steps, held = g.model.dtype(g.step.inputs[0]), x.format
-    format = quantized_format(scales, zeros.astype(steps))
+        steps, held = dtype_of(g.model, g.step.inputs[0]), x.format
+    grid = _encoding(x, steps, scale, zero_point, axis, block_size)
+    format = quantized_format(grid.scale, grid.zero_point.astype(steps))
     if not x.is_real:
         # Straight from a uint8 input, HTP's Cast converts the values, so it gets a grid that equals them.
         whole = from_steps(g, x, int(np.iinfo(steps).min), Format.fixed(format.bits, 1, 0))
         centred = binary(
-            g, "Add", whole, number(float(format.offset)), Format.fixed(format.bits, 1, format.offset)
+            g, "Add", whole, number(float(-format.zero)), Format.fixed(format.bits, 1, format.zero)
         )
         return binary(g, "Mul", centred, number(format.scale), format)
     if format != held:
@@ -89,7 +96,7 @@ def cast(g: Builder, x: Value, *, to: int, saturate: int = 1) -> Value:
     x = x if stride == 1 else binary(g, "Div", x, number(stride), INT32)
     lowest = -(-low // stride)
     bits = 8 if high - low < 256 else 16  # HTP's Convert overflows if most of a 16-bit range is unused.
-    return from_steps(g, x, lowest, Format.fixed(bits, stride, lowest))
+    return from_steps(g, x, lowest, Format.fixed(bits, stride, -lowest))
 
 
 def from_steps(g: Builder, x: Activation, lowest: int, format: Format) -> Activation:

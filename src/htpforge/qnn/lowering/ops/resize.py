@@ -73,7 +73,7 @@ def _weights(size: int, count: int, factor: float | None, rule: dict[str, Any]) 
     graph = helper.make_graph([node], "probe", [x], [y], [numpy_helper.from_array(target, "target")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     identity = np.eye(size, dtype=np.float32).reshape(1, size, 1, size)
-    return cpu_session(model.SerializeToString()).run(None, {"x": identity})[0][0, :, 0].T
+    return cpu_session(model).run(None, {"x": identity})[0][0, :, 0].T
 
 
 def _native(g: Builder, x: Value, weights: dict[int, np.ndarray]) -> Value | None:

@@ -13,6 +13,7 @@ from htpforge.qnn.lowering.layouts import arrange, channel_last, position, store
 from htpforge.qnn.lowering.ops.elementwise import on_integers
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, known, with_rank
+from htpforge.qnn.lowering.wanted import shape_of
 
 Amounts = dict[int, tuple[int, int]]
 """The padding before and after, by axis."""
@@ -62,7 +63,7 @@ def split(
     g: Builder, x: Value, _: Value | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
     x, axis = g.activation(x, None), axis % len(x.shape)
-    shapes = [g.model.shape(name) for name in g.step.outputs]
+    shapes = [shape_of(g.model, name) for name in g.step.outputs]
     if len(shapes) == 1:
         return [x]
     layout = arrange([x], [axis])

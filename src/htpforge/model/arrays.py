@@ -1,0 +1,80 @@
+"""Arrays that are too large to copy: mapping them from files, and working on them in pieces."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from htpforge.errors import UserError
+
+Feed = dict[str, np.ndarray]
+"""Tensors by name."""
+
+_LARGE_TENSOR = 2**18
+_PIECE = 2**20
+
+
+def is_worth_mapping(dtype: np.dtype, size: int) -> bool:
+    is_plain = (dtype.isbuiltin == 1 and dtype.kind in "fiub") or dtype.name == "bfloat16"
+    return is_plain and size * dtype.itemsize >= _LARGE_TENSOR
+
+
+def map_file(path: Path) -> np.ndarray:
+    """A file's bytes, read-only."""
+    _allow_many_files()
+    try:
+        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def mapped(array: np.ndarray) -> np.ndarray:
+    """The same values, read-only and in a file: the one that they are in already, or a temporary one."""
+    if _map_behind(array) is not None and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    _allow_many_files()
+    with tempfile.TemporaryFile() as file:
+        file.write(raw(array))
+        file.flush()
+        return np.asarray(np.memmap(file, np.uint8, "r")).view(array.dtype).reshape(array.shape)
+
+
+def raw(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def place_of(array: np.ndarray) -> tuple[str, int, int] | None:
+    """The file, offset and size of an array that another process can map too."""
+    whole = _map_behind(array)
+    if whole is None or not whole.filename or not array.flags.c_contiguous:
+        return None
+    return str(whole.filename), array.ctypes.data - whole.ctypes.data, array.nbytes
+
+
+def piecewise(function: Callable[..., np.ndarray], dtype: npt.DTypeLike, *arrays: np.ndarray) -> np.ndarray:
+    """An element-wise function of arrays that broadcast to the first, with no large intermediate result."""
+    if arrays[0].size <= _PIECE:
+        return np.asarray(function(*arrays)).astype(dtype)
+    result = np.empty_like(arrays[0], dtype)
+    modes: list = [["writeonly"], *[["readonly"]] * len(arrays)]
+    with np.nditer([result, *arrays], ["external_loop", "buffered"], modes, buffersize=_PIECE) as pieces:
+        for piece, *operands in pieces:
+            piece[...] = function(*operands)
+    return result
+
+
+def _map_behind(array: np.ndarray) -> np.memmap | None:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) else None
+
+
+def _allow_many_files() -> None:
+    """Each map keeps a descriptor open."""
+    with contextlib.suppress(ImportError, ValueError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
