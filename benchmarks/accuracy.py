@@ -22,6 +22,7 @@ import numpy as np
 import ocr
 import standard_route
 
+from htpforge.model.io import load
 from htpforge.runners.emulator import Emulator
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import Split, read_samples
@@ -36,7 +37,7 @@ def text_of(probabilities: np.ndarray) -> list[int]:
 
 
 def score(name: str, float_model: Path, holdout: Split, results: Iterable[np.ndarray]) -> Score:
-    session, signal, noise, same = cpu_session(float_model), 0.0, 0.0, 0
+    session, signal, noise, same = cpu_session(load(float_model)), 0.0, 0.0, 0
     for feed, result in zip(holdout, results, strict=True):
         expected = session.run(None, feed)[0].astype(np.float64)
         signal += np.square(expected).sum()
@@ -53,8 +54,9 @@ def ours(name: str, precision: str, repo: Path) -> Score:
     ocr.run(ocr.doit(), repo)
     artifacts, holdout = repo / "artifacts", holdout_of(repo)
     binary = artifacts / "compile" / "context.bin"
-    with Emulator(binary, json.loads(binary.with_suffix(".json").read_text())) as emulator:
-        results = (next(iter(emulator.run(feed).values())) for feed in holdout)
+    info = json.loads(binary.with_suffix(".json").read_text())
+    with Emulator(binary, info) as emulator:
+        results = (next(iter(out.values())) for out in emulator.run(info["graphs"][0]["name"], holdout))
         found = score(name, artifacts / "simplify" / "model.onnx", holdout, results)
     nodes = json.loads((artifacts / "codegen" / "model_net.json").read_text())["graph"]["nodes"]
     return found | {"ops": len(nodes), "bytes": binary.stat().st_size}

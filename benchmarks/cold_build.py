@@ -35,7 +35,7 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def tree_megabytes(pid: int) -> float:
+def tree_megabytes(pid: int, kind: str = "Pss") -> float:
     try:
         lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
         children = [
@@ -43,8 +43,8 @@ def tree_megabytes(pid: int) -> float:
         ]
     except OSError:  # it has just ended
         return 0
-    own = sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
-    return own + sum(map(tree_megabytes, children))
+    own = sum(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:")) / 1024
+    return own + sum(tree_megabytes(child, kind) for child in children)
 
 
 def measure(command: list[str], folder: Path, watch_memory: bool) -> Cost:

@@ -38,6 +38,7 @@ STEPS = {
 
 def run_steps(args: argparse.Namespace, host: Path, out: Path) -> None:
     from htpforge.graph.simplify import simplify
+    from htpforge.model.io import load
     from htpforge.paddle.convert import convert
     from htpforge.qnn.compile.compiler import compile_graphs
     from htpforge.qnn.lowering import lower
@@ -64,7 +65,7 @@ def run_steps(args: argparse.Namespace, host: Path, out: Path) -> None:
     graph, feed = lower(onnx.load(host / "accurate.onnx"), name="model"), samples.holdout[0]
     (out / "context.bin").write_bytes(compile_graphs([graph], soc="SM8650"))
     np.save(out / "emulated.npy", next(iter(emulate(graph, [feed])[0].values())))
-    np.save(out / "float.npy", cpu_session(host / "static.onnx").run(None, feed)[0])
+    np.save(out / "float.npy", cpu_session(load(host / "static.onnx")).run(None, feed)[0])
 
 
 def run_as(cpu: str, host: Path) -> Path:

@@ -49,10 +49,13 @@ def difference(first, second):
     """Imports late: a child's peak memory starts from its parent's size."""
     import numpy as np
 
+    from htpforge.model.io import load
     from htpforge.runtime import cpu_session
 
     feed = {"x": np.random.default_rng(0).uniform(-1, 1, (1, 3, 48, 320)).astype(np.float32)}
-    return np.abs(cpu_session(first).run(None, feed)[0] - cpu_session(second).run(None, feed)[0]).max()
+    return np.abs(
+        cpu_session(load(first)).run(None, feed)[0] - cpu_session(load(second)).run(None, feed)[0]
+    ).max()
 
 
 def main():

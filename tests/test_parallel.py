@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from htpforge.parallel import in_order, thread_count
-from support.engine import PATIENCE
+from support.repo import PATIENCE
 
 
 def test_results_keep_their_order_when_a_later_item_finishes_first():

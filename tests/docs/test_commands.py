@@ -11,7 +11,7 @@ import pytest
 from htpforge.cli import COMMANDS
 from support import REPO
 from support.docs import PAGES, blocks, script
-from support.release import doit, environment
+from support.repo import Repo, environment
 
 # These would change the environment that runs the tests, or start the tests again.
 NEVER_RUN = re.compile(r"\b(pip3? install|apt(-get)? install|sudo|pytest)\b")
@@ -32,7 +32,7 @@ def built_checkout(tmp_path_factory):
         shutil.copytree(REPO / name, folder / name, ignore=local)
     for name in ("pipeline.yaml", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(REPO / name, folder)
-    doit(folder)
+    Repo(folder).doit()
     return folder
 
 

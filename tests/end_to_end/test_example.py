@@ -93,7 +93,7 @@ def remove_the_samples(repo):
 )
 def test_a_mistake_gets_a_clear_error_and_earlier_artifacts_stay_whole(built, repo, damage, words):
     damage(repo)
-    output = repo.doit(ok=False)
+    output = repo.doit(fails=True)
     assert "pipeline.yaml:" in output
     assert words in output
     for name in ("convert/model.onnx", "compile/context.bin"):
@@ -102,7 +102,7 @@ def test_a_mistake_gets_a_clear_error_and_earlier_artifacts_stay_whole(built, re
 
 def test_a_failed_gate_names_layers_and_leaves_no_release(repo):
     repo.edit("min_sqnr_db: 25", "min_sqnr_db: 150")
-    output = repo.doit(ok=False)
+    output = repo.doit(fails=True)
     assert "below min_sqnr_db: 150" in output
     assert "dB from its weights" in output
     assert (repo.tasks("failed"), repo.tasks("blocked")) == ({"verify"}, {"release"})
@@ -119,7 +119,7 @@ def test_a_users_metric_and_a_limit_are_applied_and_reported(repo):
     assert graph["metric"] == {"name": "total", "value": pytest.approx(1, abs=0.01)}
     assert graph["samples"] == {"used": 3, "held_out": 16, "limited": True, "random": False}
     (repo.root / "mine.py").write_text("def total(expected, actual):\n    return 0.5\n")
-    assert "total is 0.5, below min_metric" in repo.doit("verify", ok=False)
+    assert "total is 0.5, below min_metric" in repo.doit("verify", fails=True)
 
 
 def test_run_prepares_an_image_as_verify_did(built, tmp_path, capsys):

@@ -55,5 +55,5 @@ def test_the_example_builds_after_an_install_from(origin, tmp_path):
 
     repo = example_repo(tmp_path / "repo")
     assert str(packages) in run(python, "-c", "import htpforge.stages as s; print(s.__file__)", cwd=repo.root)
-    repo.doit(python=python)
+    repo.doit("-m", "doit", program=python)
     assert repo.artifact("release/text-rotation.tar.gz").is_file()

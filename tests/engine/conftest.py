@@ -4,12 +4,12 @@ import pytest
 
 from htpforge import UserError
 from htpforge.pipeline.planner import make_plan
-from support.engine import Repo, pipeline_text
+from support.repo import new_repo, pipeline_text
 
 
 @pytest.fixture
 def repo(tmp_path):
-    return Repo(tmp_path / "repo")
+    return new_repo(tmp_path / "repo")
 
 
 @pytest.fixture

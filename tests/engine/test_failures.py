@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.engine import HOLD, Repo, is_alive, wait_for
+from support.repo import HOLD, is_alive, new_repo, wait_for
 
 SLOW = f"""
 quick:
@@ -89,7 +89,7 @@ def test_each_kind_of_failure_is_explained_and_leaves_no_output(repo):
         after: {needs: [late], run: 'true'}
         fine: {run: 'true'}
     """)
-    output = repo.doit("--continue", code=1)
+    output = repo.doit("--continue", code=1, traceback=True)
     for text in [
         "pipeline.yaml:3: crash: the stage was killed by SIGSEGV",
         "pipeline.yaml:4: bug: the stage raised KeyError: 'missing' (stages.py:12).",
@@ -185,7 +185,7 @@ def test_two_doits_in_one_repo_do_the_work_once(repo):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_two_repos_on_one_store_do_the_work_once_unless_the_first_dies(tmp_path, killed):
-    one, two = (Repo(tmp_path / name, HTPFORGE_CACHE_DIR=str(tmp_path / "store")) for name in "ab")
+    one, two = (new_repo(tmp_path / name, HTPFORGE_CACHE_DIR=str(tmp_path / "store")) for name in "ab")
     for repo in (one, two):
         repo.pipeline(SLOW, "vars: {runs: ../runs}")
     first, _ = one.start_held()

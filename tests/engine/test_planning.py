@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from htpforge.pipeline.planner import make_plan
-from support.engine import pipeline_text
+from support.repo import pipeline_text
 
 CHAIN = """
 convert: {uses: paddle_to_onnx, inputs: {model: models/rec}}

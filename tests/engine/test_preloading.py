@@ -12,7 +12,7 @@ import pytest
 
 from htpforge.engine.execute.executor import STAGE_ENVIRONMENT
 from htpforge.engine.execute.prestart import is_worth_it
-from support.engine import is_alive, wait_for
+from support.repo import is_alive, wait_for
 
 STAGES = """
 import os, pathlib, sys, time

@@ -12,7 +12,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from support.engine import HOLD, Repo, is_alive
+from support.repo import HOLD, is_alive, new_repo
 
 STAGES = f"""
 first:
@@ -46,7 +46,7 @@ class History(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
-        self.repo = Repo(Path(self.folder.name, "repo"))
+        self.repo = new_repo(Path(self.folder.name, "repo"))
 
     def expected(self):
         """What a clean build gives, worked out without the engine."""
@@ -124,7 +124,7 @@ class History(RuleBasedStateMachine):
         with self.folder:
             if (self.repo / "pipeline.yaml").exists():
                 self.build(())
-                clean = Repo(Path(self.folder.name, "clean"))
+                clean = new_repo(Path(self.folder.name, "clean"))
                 unwanted = shutil.ignore_patterns("artifacts", ".htpforge", "pipeline.lock")
                 shutil.copytree(self.repo.root, clean.root, ignore=unwanted, dirs_exist_ok=True)
                 clean.doit()

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support.engine import HOLD, Repo
+from support.repo import HOLD, new_repo
 
 CHAIN = f"""
 first:
@@ -108,7 +108,7 @@ def test_damaged_notes_of_earlier_runs_cost_no_rebuild(built):
 
 
 def test_keys_do_not_depend_on_the_folder_or_the_time(built, tmp_path):
-    other = Repo(tmp_path / "другой 目录", HTPFORGE_CACHE_DIR=str(built / ".htpforge"))
+    other = new_repo(tmp_path / "другой 目录", HTPFORGE_CACHE_DIR=str(built / ".htpforge"))
     other.pipeline(CHAIN)
     other.write("in.txt", "aaa\n")
     assert other.build() == {"first": "restored", "second": "restored"}

@@ -127,7 +127,7 @@ parts = st.fixed_dictionaries(
 def test_two_tasks_share_a_key_only_if_they_do_the_same(tmp_path_factory, one, changes, part):
     other = one | {part: changes[part]}
     workspace = Workspace(tmp_path_factory.getbasetemp())
-    stage = {"uses": "type", "related": [], "has_tools": False, "provenance": False}
+    stage = {"uses": "type", "related": [], "has_tools": False, "provenance": False, "freezable": False}
     keys = TaskKeys(Plan("name", {}, {"s": stage}, {}, {}), Sources(workspace, Memory(workspace)))
     keys = {keys.of(Task(name, "s", {}, [], **given)).digest for name, given in (("1", one), ("2", other))}
     assert len(keys) == len({json.dumps(given, sort_keys=True) for given in (one, other)})

@@ -9,13 +9,14 @@ from htpforge.quant.calibrate import calibrate
 from htpforge.runners.emulator import emulate
 from htpforge.samples.store import write_samples
 from support.graph import model, run
+from support.models import sqnr_db
 
 
 def sqnr_at_eight_bits(source, feeds, folder):
     samples = write_samples(folder, list(feeds[0]), [(str(i), feed) for i, feed in enumerate(feeds[1:])], [])
     quantized = calibrate(simplify(source), samples.calibration, precision="w8a8", recipe="fast")
     expected, actual = run(source, feeds[0])[0], emulate(lower(quantized, name="case"), feeds[:1])[0]["y"]
-    return 10 * np.log10(np.sum(expected**2) / np.sum((expected - actual) ** 2))
+    return sqnr_db(expected, actual)
 
 
 @pytest.mark.parametrize("huge", [-1e4, -3.4e38])

@@ -31,5 +31,5 @@ def test_the_stage_follows_a_models_external_data_and_keeps_its_output_on_an_err
     repo.doit()
     assert built() == [[4, 5]]
     repo.edit("{x: [1, 2]}", "{x: [1, 3]}")
-    assert "pipeline.yaml:8: simplify: [1, 3] does not fit input x" in repo.doit(ok=False)
+    assert "pipeline.yaml:8: simplify: [1, 3] does not fit input x" in repo.doit(fails=True)
     assert built() == [[4, 5]]

@@ -7,7 +7,7 @@ import pytest
 from htpforge import UserError
 from htpforge.qnn.lowering import lower
 from htpforge.runners.emulator import emulate
-from support.lowering import build, ints, op, real, rounded, run_float, sqnr_db, weights
+from support.lowering import build, db_by_output, ints, op, real, rounded, run_float, weights
 
 
 def parsed(text):
@@ -29,13 +29,13 @@ def test_outputs_may_be_inputs_constants_or_each_other_and_keep_their_order():
     assert [tensor.source.name for tensor in graph.outputs] == ["z", "y", "x", "c", "same"]
     assert [tensor.name for tensor in graph.inputs] == ["x", "a_b"]
     feeds = [{"x": weights(2, 3), "a;b": weights(2, 3, low=0.0)}]
-    assert min(sqnr_db(run_float(model, feeds), emulate(graph, feeds)).values()) > 55
+    assert min(db_by_output(run_float(model, feeds), emulate(graph, feeds)).values()) > 55
 
 
 def test_an_input_that_nothing_needs_does_not_stop_the_graph():
     model = parsed("(float[2,3] x, float[4] spare) => (float[2,3] y) { y = Neg(x)  dead = Abs(spare) }")
     feeds = [{"x": weights(2, 3), "spare": weights(4)}]
-    assert sqnr_db(run_float(model, feeds), emulate(lower(model, name="net"), feeds))["y"] > 55
+    assert db_by_output(run_float(model, feeds), emulate(lower(model, name="net"), feeds))["y"] > 55
 
 
 def test_all_unsupported_nodes_are_reported_at_once_by_name():

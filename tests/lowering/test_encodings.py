@@ -9,7 +9,18 @@ from onnxruntime import quantization
 from htpforge.qnn.graph import DataType
 from htpforge.qnn.lowering import lower
 from htpforge.runners.emulator import emulate
-from support.lowering import build, ints, lowered, op, op_types, real, rounded, run_float, sqnr_db, weights
+from support.lowering import (
+    build,
+    db_by_output,
+    ints,
+    lowered,
+    op,
+    op_types,
+    real,
+    rounded,
+    run_float,
+    weights,
+)
 
 
 def network():
@@ -48,7 +59,7 @@ def test_a_model_from_onnx_runtimes_quantizer_runs_wholly_in_fixed_point(
     )
     graph = lower(onnx.load(tmp_path / "qdq.onnx"), name="net")
     assert DataType.FLOAT_16 not in {tensor.dtype for tensor in graph.tensors.values()}
-    assert sqnr_db(run_float(model, feeds), emulate(graph, feeds))["y:0"] > 28
+    assert db_by_output(run_float(model, feeds), emulate(graph, feeds))["y:0"] > 28
 
 
 def test_unusual_encodings_give_what_onnx_runtime_gives():
@@ -109,7 +120,7 @@ def test_unusual_encodings_give_what_onnx_runtime_gives():
         },
     }
     model, feeds = build(cases)
-    found = sqnr_db(run_float(model, feeds), emulate(lower(model, name="cases"), feeds))
+    found = db_by_output(run_float(model, feeds), emulate(lower(model, name="cases"), feeds))
     assert {name: db for name, db in found.items() if db < 33} == {}
 
 
@@ -161,4 +172,4 @@ def test_a_pruned_channel_with_a_tiny_scale_keeps_its_bias():
         for steps, middle in ((256, np.uint8(128)), (65536, np.uint16(32768)))
     }
     model, feeds = build(cases)
-    assert min(sqnr_db(run_float(model, feeds), emulate(lower(model, name="net"), feeds)).values()) > 33
+    assert min(db_by_output(run_float(model, feeds), emulate(lower(model, name="net"), feeds)).values()) > 33

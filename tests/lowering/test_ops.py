@@ -8,7 +8,7 @@ from htpforge.qnn.lowering import lower
 from htpforge.qnn.lowering.registry import LOWERINGS
 from htpforge.runners.emulator import emulate
 from support import REPO
-from support.lowering import PRECISIONS, build, on_emulator, quantized, run_float, sqnr_db
+from support.lowering import PRECISIONS, build, db_by_output, on_emulator, quantized, run_float
 from support.lowering_cases import FAMILIES
 
 LEAST_DB = {"w8a8": 30, "w8a16": 40, "w16a16": 55, "fp16": 45}
@@ -48,7 +48,7 @@ def test_16_bit_products_run_on_a_chip_before_v73():
         cases | {"norm": FAMILIES["norms"]["layer"], "batch norm": FAMILIES["norms"]["batch"]}
     )
     graph = lower(quantized(model, feeds, "w8a16"), name="cases")
-    assert min(sqnr_db(run_float(model, feeds), emulate(graph, feeds, soc="QCS6490")).values()) > 35
+    assert min(db_by_output(run_float(model, feeds), emulate(graph, feeds, soc="QCS6490")).values()) > 35
 
 
 def test_every_lowered_op_has_a_case():

@@ -14,7 +14,8 @@ from htpforge.qnn.compile.compiler import compile_graphs
 from htpforge.qnn.lowering import lower
 from htpforge.runners.emulator import emulate
 from support import REPO, require
-from support.lowering import op_types, quantized, run_float, sqnr_db
+from support.lowering import db_by_output, op_types, quantized, run_float
+from support.models import noise
 from support.paddle import with_seeded_weights
 from support.repo import Repo
 
@@ -42,18 +43,13 @@ def from_hub(repository, file):
         return require(False, f"cannot download {repository}: {error}")
 
 
-def noise(shape, count):
-    random = np.random.default_rng(0)
-    return [random.uniform(-1, 1, shape).astype(np.float32) for _ in range(count)]
-
-
 @pytest.mark.parametrize(
     ("name", "shape", "peer_ops"),
     [("ppocr_v4_rec", [1, 3, 48, 320], 272), ("ppocr_v4_det", [1, 3, 320, 320], 246)],
 )
 def test_pp_ocr_needs_at_most_0_7_times_the_ops_of_the_standard_route(test_data, name, shape, peer_ops):
     model = simplify(convert(test_data / "models" / name), shapes={"x": shape})
-    graph = lower(quantized(model, [{"x": x} for x in noise(shape, 1)], "w8a16"), name=name)
+    graph = lower(quantized(model, [{"x": noise(*shape, uniform=True)}], "w8a16"), name=name)
     assert len(graph.nodes) <= 0.7 * peer_ops
     assert op_types(graph).count("Transpose") <= 8  # Four for each attention layer of rec.
 
@@ -70,7 +66,7 @@ def test_pp_ocr_needs_at_most_0_7_times_the_ops_of_the_standard_route(test_data,
 def test_a_model_with_seeded_weights_compiles_whole(test_data, tmp_path, name, shape):
     with_seeded_weights(test_data / "models/graph_only" / name, tmp_path / name)
     source = convert(tmp_path / name)
-    feed = {source.graph.input[0].name: noise(shape, 1)[0]}
+    feed = {source.graph.input[0].name: noise(*shape, uniform=True)}
     model = simplify(source, shapes=dict.fromkeys(feed, shape))
     graph = lower(quantized(model, [feed], "w8a16"), name=name)
     weights = sum(tensor.data.nbytes for tensor in graph.tensors.values() if tensor.data is not None)
@@ -91,7 +87,7 @@ def test_pipers_text_encoder_reaches_20_db():
 
     feeds = list(map(encoded, PHRASES))
     graph = lower(quantized(model, feeds[:-2], "w8a16"), name="encoder")
-    found = sqnr_db(run_float(model, feeds[-2:]), emulate(graph, feeds[-2:]))
+    found = db_by_output(run_float(model, feeds[-2:]), emulate(graph, feeds[-2:]))
     assert min(found.values()) >= 20
     assert op_types(graph).count("Transpose") <= 24  # Four a layer; Qualcomm's converter leaves 30.
 

@@ -1,14 +1,14 @@
 import numpy as np
 import onnx
 
-from support.engine import Repo
 from support.paddle import weights_file
 from support.paddle_models import legacy_classifier
+from support.repo import new_repo
 
 
 def test_the_stage_follows_the_weights_beside_its_file_and_keeps_its_output_when_they_break(tmp_path):
     weights = legacy_classifier(tmp_path / "model").with_suffix(".pdiparams")
-    repo = Repo(tmp_path)
+    repo = new_repo(tmp_path)
     repo.pipeline("""
         convert:
           uses: paddle_to_onnx

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from htpforge.api import no_progress
 from htpforge.errors import UserError
 from htpforge.qnn.compile.compiler import compile_graphs
 from htpforge.qnn.lowering import lower
 from htpforge.quant.calibrate import calibrate
 from htpforge.quant.core.read import read_model
-from htpforge.quant.core.run import no_progress
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.improve import smoothing
 from htpforge.quant.improve.equalize import Prepared, equalize
@@ -21,13 +21,14 @@ from htpforge.quant.measure.diagnose import layer_errors
 from htpforge.quant.search import recipes
 from htpforge.quant.search.auto import _added_bytes
 from htpforge.quant.search.validation import ValidationScore
-from support.quant import block, feeds_for, grids, model, noise, split_of, sqnr_db, widths
+from support.models import noise
+from support.quant import block, feeds_for, grids, model, output_db, split_of, widths
 
 
 def both_recipes(source, folder, precision, **options):
     samples, held_out = split_of(folder, feeds_for(source, 20)), feeds_for(source, 4, first_seed=500)
     return [
-        sqnr_db(source, calibrate(source, samples, precision=precision, recipe=recipe), held_out, **options)
+        output_db(source, calibrate(source, samples, precision=precision, recipe=recipe), held_out, **options)
         for recipe in ("fast", "accurate")
     ]
 
@@ -88,10 +89,10 @@ def test_equalising_and_smoothing_never_changes_what_the_model_computes(tmp_path
     samples = split_of(tmp_path_factory.mktemp("equalize"), feeds)
     measured = recipes.Calibrator(net, scheme, samples, "accurate", no_progress).measured
     equalized = equalize(Prepared(net, scheme, measured), [node.name for node in net.nodes])
-    assert sqnr_db(source, equalized.net.to_onnx(), feeds) > 90
+    assert output_db(source, equalized.net.to_onnx(), feeds) > 90
     with mock.patch.multiple(smoothing, LEAST_GAIN=0, ADDED_SHARE=1):
         wide = smoothing.smoothed(replace(equalized, scheme=Scheme(PRECISIONS["w8a16"])), measured)
-    assert sqnr_db(source, wide.net.to_onnx(), feeds) > 90
+    assert output_db(source, wide.net.to_onnx(), feeds) > 90
 
 
 def test_the_plain_result_wins_when_fitting_does_harm(tmp_path, monkeypatch):
@@ -140,7 +141,7 @@ def bottleneck():
 def auto(folder, **options):
     source = bottleneck()
     quantized = calibrate(source, split_of(folder, feeds_for(source, 10)), precision="auto", **options)
-    return quantized, sqnr_db(source, quantized, feeds_for(source, 10), emulated=True)
+    return quantized, output_db(source, quantized, feeds_for(source, 10), emulated=True)
 
 
 def test_auto_widens_only_the_sensitive_layers(tmp_path):
@@ -182,7 +183,7 @@ def test_diagnosis_sees_through_equalisation(tmp_path):
     assert quantized.metadata_props
     assert min(min(error.cumulative_db, error.weights_db, error.activations_db) for error in errors) > 15
     assert errors[-1].cumulative_db == pytest.approx(
-        sqnr_db(source, quantized, list(samples.spread(4))), abs=0.1
+        output_db(source, quantized, list(samples.spread(4))), abs=0.1
     )
     assert layer_errors(source, source, samples) == layer_errors(quantized, quantized, samples) == []
 
@@ -227,7 +228,7 @@ def test_weights_are_fitted_to_the_rounding_of_the_chip_that_is_named(tmp_path):
     models = {chip: calibrate(source, samples, precision="w8a8", soc=chip) for chip in chips}
     for chip, other in (chips, chips[::-1]):
         own_db, other_db = (
-            sqnr_db(source, models[c], held_out, emulated=True, soc=chip) for c in (chip, other)
+            output_db(source, models[c], held_out, emulated=True, soc=chip) for c in (chip, other)
         )
         assert own_db > other_db + 2
 
@@ -249,7 +250,9 @@ def test_large_weights_on_weak_channels_get_a_mul_of_their_own(tmp_path, monkeyp
     samples, held_out = split_of(tmp_path, feeds_for(source, 20)), feeds_for(source, 4, first_seed=500)
     quantized = calibrate(source, samples)
     monkeypatch.setattr(smoothing, "LEAST_GAIN", math.inf)
-    assert sqnr_db(source, quantized, held_out) > sqnr_db(source, calibrate(source, samples), held_out) + 10
+    assert (
+        output_db(source, quantized, held_out) > output_db(source, calibrate(source, samples), held_out) + 10
+    )
     assert [node.op_type for node in quantized.graph.node].count("Mul") == 1
     assert layer_errors(source, quantized, samples)[-1].weights_db > 35
 

@@ -8,7 +8,8 @@ from htpforge.errors import UserError
 from htpforge.pipeline.planner import make_plan
 from htpforge.quant.calibrate import calibrate
 from htpforge.quant.formats.aimet import encodings_json
-from support.quant import block, feeds_for, grids, model, noise, run, split_of, sqnr_db, widths
+from support.models import noise
+from support.quant import block, feeds_for, grids, model, output_db, run, split_of, widths
 
 
 def fast(source, folder, feeds=None, **options):
@@ -22,13 +23,13 @@ def test_the_result_is_standard_qdq_with_the_float_models_interface(tmp_path, pr
     onnx.checker.check_model(quantized, full_check=True)
     assert (quantized.graph.input, quantized.graph.output) == (source.graph.input, source.graph.output)
     assert set(widths(quantized).values()) == {(int(precision.split("a")[1]),) * 2}
-    assert sqnr_db(source, quantized, feeds_for(source, 6)) > least_db
+    assert output_db(source, quantized, feeds_for(source, 6)) > least_db
 
 
 def test_weights_are_per_channel_and_the_bias_is_in_the_units_of_the_products(tmp_path):
     found = grids(fast(block(), tmp_path))
     assert (found["w1"].dtype, found["w1"].axis, found["b1"].dtype) == ("int8", 0, "int32")
-    np.testing.assert_allclose(found["b1"].scales, np.multiply(found["x"].scales, found["w1"].scales), 1e-6)
+    np.testing.assert_allclose(found["b1"].scale, np.multiply(found["x"].scale, found["w1"].scale), 1e-6)
 
 
 def test_the_per_tensor_scheme_is_the_converters(tmp_path):
@@ -55,7 +56,7 @@ def test_what_only_a_concat_reads_is_put_on_its_grid_at_once(tmp_path):
     )
     quantized = fast(source, tmp_path)
     assert len({grids(quantized)[name] for name in "arby"}) == 1
-    assert sqnr_db(source, quantized, feeds_for(source, 6)) > 40
+    assert output_db(source, quantized, feeds_for(source, 6)) > 40
 
 
 def test_whole_numbers_stay_whole(tmp_path):
@@ -70,7 +71,7 @@ def test_a_huge_mask_does_not_take_the_range_from_a_softmax(tmp_path):
         keep=np.arange(8) < 5,
         huge=-10000.0,
     )
-    assert sqnr_db(source, fast(source, tmp_path, precision="w8a8"), feeds_for(source, 6)) > 25
+    assert output_db(source, fast(source, tmp_path, precision="w8a8"), feeds_for(source, 6)) > 25
 
 
 def test_integers_booleans_and_settings_are_left_alone(tmp_path):
@@ -92,7 +93,7 @@ def test_integers_booleans_and_settings_are_left_alone(tmp_path):
     found = grids(quantized)
     assert not {"ids", "big", "best", "low"} & set(found)
     assert found["e"] == found["table"]
-    assert sqnr_db(source, quantized, feeds) > 50
+    assert output_db(source, quantized, feeds) > 50
 
 
 @pytest.mark.parametrize("recipe", ["fast", "accurate"])
@@ -101,7 +102,7 @@ def test_a_shared_weight_and_an_output_that_is_read_again_work(tmp_path, recipe)
         "(float[3,4] x) => (float[3,4] y, float[3,4] h) { h = MatMul(x, w) y = MatMul(h, w) }", w=noise(4, 4)
     )
     feeds = feeds_for(source, 8)
-    assert sqnr_db(source, calibrate(source, split_of(tmp_path, feeds), recipe=recipe), feeds) > 35
+    assert output_db(source, calibrate(source, split_of(tmp_path, feeds), recipe=recipe), feeds) > 35
 
 
 def test_biases_make_up_for_the_mean_error_of_the_weights(tmp_path):
@@ -116,7 +117,9 @@ def test_biases_make_up_for_the_mean_error_of_the_weights(tmp_path):
 def test_16_bit_weights_keep_their_accuracy_on_the_emulator(tmp_path):
     source = model("(float[1,32,8,8] x) => (float[1,32,8,8] y) { y = Conv(x, w) }", w=noise(32, 32, 1, 1))
     quantized = fast(source, tmp_path, precision="w16a16")
-    assert sqnr_db(source, quantized, feeds_for(source, 1), emulated=True) > 72  # 60 with weights up to 32767
+    assert (
+        output_db(source, quantized, feeds_for(source, 1), emulated=True) > 72
+    )  # 60 with weights up to 32767
 
 
 def test_a_pruned_channel_does_not_saturate_on_the_emulator(tmp_path):
@@ -127,7 +130,9 @@ def test_a_pruned_channel_does_not_saturate_on_the_emulator(tmp_path):
         w=weights,
         b=np.full(64, 0.064),
     )
-    assert sqnr_db(source, fast(source, tmp_path, precision="w8a8"), feeds_for(source, 1), emulated=True) > 25
+    assert (
+        output_db(source, fast(source, tmp_path, precision="w8a8"), feeds_for(source, 1), emulated=True) > 25
+    )
 
 
 def test_fp16_is_the_float_model_and_needs_no_samples():
@@ -183,7 +188,7 @@ def test_an_override_widens_a_layer_or_a_tensor(tmp_path):
     wide, narrow = (16, 16), (8, 8)
     assert widths(quantized) == {"a_op": wide, "r_op": narrow, "d_op": narrow, "s_op": wide, "y_op": wide}
     assert [grids(quantized)[name].bits for name in ("w1", "w2", "w3")] == [16, 8, 8]
-    assert sqnr_db(source, quantized, feeds_for(source, 1), emulated=True) > 28
+    assert output_db(source, quantized, feeds_for(source, 1), emulated=True) > 28
 
 
 def test_an_fp16_layer_stays_fp16_between_quantized_ones(tmp_path):
@@ -192,7 +197,7 @@ def test_an_fp16_layer_stays_fp16_between_quantized_ones(tmp_path):
     assert widths(quantized)["s_op"] == (16, 0)
     entries = json.loads(encodings_json(quantized))["activation_encodings"]
     assert [entry["name"] for entry in entries if entry["dtype"] == "FLOAT"] == ["s"]
-    assert sqnr_db(source, quantized, feeds_for(source, 1), emulated=True) > 35
+    assert output_db(source, quantized, feeds_for(source, 1), emulated=True) > 35
 
 
 @pytest.mark.parametrize("recipe", ["fast", "accurate"])
@@ -239,4 +244,4 @@ def test_a_scalar_is_subtracted_rightly_after_a_change_of_width(tmp_path):
     feeds = feeds_for(source, 2)
     overrides = {"b": {"precision": "w8a16"}}
     quantized = calibrate(source, split_of(tmp_path, feeds), precision="w8a8", overrides=overrides)
-    assert sqnr_db(source, quantized, feeds, emulated=True) > 35
+    assert output_db(source, quantized, feeds, emulated=True) > 35

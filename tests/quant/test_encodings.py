@@ -12,7 +12,7 @@ from htpforge.model.encoding import Encoding
 from htpforge.quant.calibrate import calibrate
 from htpforge.quant.formats.aimet import encodings_json
 from htpforge.quant.formats.given import read_entries
-from support.quant import block, feeds_for, grids, split_of, sqnr_db, widths
+from support.quant import block, feeds_for, grids, output_db, split_of, widths
 from support.repo import new_repo
 
 SCALES = [0.01 + n / 1000 for n in range(8)]
@@ -62,7 +62,7 @@ def test_given_encodings_are_kept_and_the_rest_is_calibrated(tmp_path, document,
     assert found["y"] == Encoding.of("uint16", 0.0002, 30000)
     assert found["w1"] == Encoding.of("int8", SCALES, 0, 0)
     assert widths(quantized)["d_op"] == (16, 16)
-    assert sqnr_db(block(), quantized, feeds_for(block(), 5)) > 25
+    assert output_db(block(), quantized, feeds_for(block(), 5)) > 25
 
 
 def test_our_own_file_gives_the_same_encodings_without_samples(tmp_path):
@@ -96,6 +96,7 @@ def v2(**entry):
     [
         (v2(name="w11"), "no tensor named 'w11'.\nDid you mean w1?"),
         (v2(output_dtype="int4"), "'w1' has 4 bits"),
+        (v2(y_scale=SCALES, axis=1), "axis"),
         (v2(block_size=2), "'w1' is quantized in blocks"),
         (v2(y_scale=0.0), "'w1' has a scale that is not a positive number"),
         (v2(y_scale=[0.1, 0.2]), "'w1' has 2 scales for 8 output channels"),
@@ -146,7 +147,7 @@ stages:
         assert {entry["bw"] for entry in repo.json("calibrate/encodings.json")["activation_encodings"]} == {
             bits
         }
-    assert sqnr_db(block(), onnx.load(repo.artifact("calibrate/model.onnx")), list(samples)) > 35
+    assert output_db(block(), onnx.load(repo.artifact("calibrate/model.onnx")), list(samples)) > 35
 
 
 @pytest.mark.slow
@@ -156,12 +157,13 @@ def test_aimets_own_export_is_read_whole(test_data, version):
     source, path = simplify(stem.with_name(f"{stem.name}.onnx")), stem.with_name(f"{stem.name}.encodings")
     quantized = calibrate(source, None, encodings=path)
     found = grids(quantized)
-    entries = {name: entry for name, entry in read_entries(path).items() if entry.bits < 32 and name in found}
+    entries = {name: entry for name, entry in read_entries(path).items() if entry and entry.bits < 32}
+    entries = {name: entry for name, entry in entries.items() if name in found}
     assert len(entries) > 140
     for name, entry in entries.items():
-        np.testing.assert_allclose(found[name].scales, entry.scales, rtol=1e-6)
+        np.testing.assert_allclose(found[name].scale, entry.scale, rtol=1e-6)
     feeds = [{"x": np.clip(feed["x"] / 4, -1, 1)} for feed in feeds_for(source, 1)]
-    assert sqnr_db(source, quantized, feeds) > 10
+    assert output_db(source, quantized, feeds) > 10
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ from htpforge.quant.core.grid import covering, for_operand, snap, symmetric
 from htpforge.quant.core.linear import Linear
 from htpforge.quant.core.read import read_model
 from htpforge.quant.improve.rounding import Fit, Moments
-from support.quant import model, noise, run
+from support.models import noise
+from support.quant import model, run
 
 ends = st.floats(-1e6, 1e6, allow_subnormal=False, width=32)
 

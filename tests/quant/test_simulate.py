@@ -1,17 +1,19 @@
 import numpy as np
 import pytest
 
+from htpforge.api import no_progress
 from htpforge.qnn.lowering import lower
 from htpforge.qnn.socs import find_soc
 from htpforge.quant.core.read import read_model
-from htpforge.quant.core.run import CpuSession, no_progress
+from htpforge.quant.core.run import CpuSession
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.formats.export import to_qdq
 from htpforge.quant.formats.qdq import from_qdq
 from htpforge.quant.measure.simulate import simulated
 from htpforge.quant.search.recipes import Calibrator
 from htpforge.runners.emulator import emulate
-from support.quant import block, feeds_for, model, noise, split_of
+from support.models import noise
+from support.quant import block, feeds_for, model, split_of
 
 IMAGES = "(float[1,32,16,16] x) => (float[1,32,{0},{0}] y)"
 ROWS = "(float[256,32] x) => (float[256,32] y)"
@@ -89,6 +91,6 @@ def test_a_qdq_model_is_read_back_to_the_same_simulation(tmp_path, precision):
         scheme
     )
     net, grids = from_qdq(read_model(to_qdq(result.net, result.grids).to_onnx()))
-    again = simulated(net.part(net.nodes, net.nodes[-1].output), grids)
+    again = simulated(net.part(net.nodes, net.nodes[-1].outputs), grids)
     (actual,) = CpuSession(again)(feeds[0]).values()
     np.testing.assert_array_equal(actual, CpuSession(simulated(result.net, result.grids))(feeds[0])["y"])

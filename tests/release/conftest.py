@@ -2,14 +2,15 @@ import shutil
 
 import pytest
 
-from support.release import doit, write_tiny_repo
+from support.release import write_tiny_repo
+from support.repo import Repo
 
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
     """A repo that has released two real binaries of two graphs each. Only to be read."""
     repo = write_tiny_repo(tmp_path_factory.mktemp("built"))
-    doit(repo)
+    Repo(repo).doit()
     return repo
 
 

@@ -4,11 +4,13 @@ import subprocess
 
 import jsonschema
 import numpy as np
+import onnx
 import pytest
 
 from htpforge.runtime import cpu_session
 from htpforge.schemas import load
-from support.release import doit, edit, members_of, statuses
+from support.release import members_of
+from support.repo import Repo
 from support.toolchain import run_in_stock_ort
 
 
@@ -54,7 +56,9 @@ def test_an_app_finds_its_graph_in_the_manifest_and_runs_it_without_htpforge(bui
 
     feed = {"x": np.random.default_rng(0).uniform(-0.5, 0.5, (1, 3, 8, 16)).astype(np.float32)}
     [result] = run_in_stock_ort(tmp_path / graph["wrapper"], [feed])
-    np.testing.assert_allclose(result["y"], cpu_session(built / "model.onnx").run(None, feed)[0], atol=0.15)
+    np.testing.assert_allclose(
+        result["y"], cpu_session(onnx.load(built / "model.onnx")).run(None, feed)[0], atol=0.15
+    )
 
 
 def test_the_provenance_names_every_file_source_and_tool(built, bundle):
@@ -70,21 +74,20 @@ def test_the_provenance_names_every_file_source_and_tool(built, bundle):
 
 
 def test_one_failed_gate_leaves_no_release_and_the_lock_as_it_was(repo, built):
-    edit(repo, "verify: {uses: verify,", "verify: {uses: verify, with: {min_sqnr_db: 99},")
-    doit(repo, fails=True)
-    assert statuses(repo)["release"] == "blocked"
+    Repo(repo).edit("verify: {uses: verify,", "verify: {uses: verify, with: {min_sqnr_db: 99},")
+    Repo(repo).doit(fails=True)
+    assert Repo(repo).last("status")["release"] == "blocked"
     assert not (repo / "artifacts" / "release").exists()
     assert (repo / "pipeline.lock").read_bytes() == (built / "pipeline.lock").read_bytes()
 
 
 def test_a_binary_that_no_stage_verified_is_refused(repo):
-    edit(repo, "    needs: [verify]\n", "    needs: [verify, other]\n")
-    edit(
-        repo,
+    Repo(repo).edit("    needs: [verify]\n", "    needs: [verify, other]\n")
+    Repo(repo).edit(
         "  release:\n",
         "  other: {uses: htp_compile, needs: [codegen], gather: [width], with: {soc: SM8650}}\n  release:\n",
     )
-    assert "other is not verified" in doit(repo, fails=True)
+    assert "other is not verified" in Repo(repo).doit(fails=True)
 
 
 @pytest.mark.slow
@@ -92,13 +95,12 @@ def test_extras_may_be_folders_or_another_stages_outputs_but_may_not_collide(rep
     for name in ("labels/deep/a.txt", "labels/.DS_Store", "other/WÖRTER.txt"):
         (repo / name).parent.mkdir(parents=True, exist_ok=True)
         (repo / name).write_text(name, encoding="utf-8")
-    edit(
-        repo,
+    Repo(repo).edit(
         "files: [wörter.txt]}",
         "files: [labels]}\n    inputs: {files: {stage: calibrate, output: encodings}}",
     )
-    doit(repo)
+    Repo(repo).doit()
     extras = [each["path"] for each in manifest_of(repo / "artifacts/release/tiny.tar.gz")["files"]]
     assert extras == ["files/16/encodings.json", "files/8/encodings.json", "files/labels/deep/a.txt"]
-    edit(repo, "[labels]", "[wörter.txt, other/WÖRTER.txt]")
-    assert "Two files would both be files/WÖRTER.txt" in doit(repo, fails=True)
+    Repo(repo).edit("[labels]", "[wörter.txt, other/WÖRTER.txt]")
+    assert "Two files would both be files/WÖRTER.txt" in Repo(repo).doit(fails=True)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from htpforge import UserError
 from htpforge.release.reading import check_bundle
-from support.release import doit, edit, htpforge, members_of, repack, with_checksums
+from support.release import htpforge, members_of, repack, with_checksums
+from support.repo import Repo
 
 BINARY = "verify/SM8650/context.bin"
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -89,8 +90,8 @@ def test_diff_says_how_interface_size_accuracy_and_options_changed(repo, bundle,
         htpforge(capsys, "diff", bundle, bundle.with_name("manifest.json"), "--exit-code")
         == "No differences.\n"
     )
-    edit(repo, "soc: [SM8650, SM8550]", "soc: [SM8650]")
-    doit(repo, "precision=w8a16")
+    Repo(repo).edit("soc: [SM8650, SM8550]", "soc: [SM8650]")
+    Repo(repo).doit("precision=w8a16")
     said = htpforge(capsys, "diff", bundle, "artifacts/release/tiny.tar.gz", "--exit-code", fails=True)
     assert "removed verify/SM8550 16" in said
     assert "verify/SM8650 8: input x: uint8 1x8x8x3 NHWC -> uint16 1x8x8x3 NHWC" in said

@@ -2,7 +2,8 @@ import platform
 
 import pytest
 
-from support.release import TINY_PIPELINE, environment, htpforge, write_repo
+from support.release import TINY_PIPELINE, htpforge
+from support.repo import environment, new_repo
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def test_other_hosts_are_told_which_stages_run_and_what_to_do(monkeypatch, capsy
 
 
 def test_all_problems_are_reported_at_once(tmp_path, monkeypatch, capsys):
-    write_repo(tmp_path, TINY_PIPELINE.replace("SM8550", "SM855"), {"bin/doit": ""})
+    new_repo(tmp_path, TINY_PIPELINE.replace("SM8550", "SM855"), {"bin/doit": ""})
     (tmp_path / "bin" / "doit").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("HTPFORGE_CACHE_DIR", "pipeline.yaml/store")

@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from support.release import doit, edit, htpforge, statuses
+from support.release import htpforge
+from support.repo import Repo
 
 
 def binary(repo):
@@ -20,7 +21,7 @@ def frozen(repo, capsys):
 def test_a_clone_builds_the_same_binary_from_the_frozen_files_without_calibrating(frozen, built, capsys):
     shutil.rmtree(frozen / "artifacts")
     shutil.rmtree(frozen / ".htpforge")
-    doit(frozen, "compile:SM8650")
+    Repo(frozen).doit("compile:SM8650")
     assert binary(frozen) == binary(built)
     assert not list((frozen / ".htpforge" / "logs").glob("calibrate*"))
     entry = json.loads((frozen / "pipeline.lock").read_bytes())["tasks"]["calibrate:8"]
@@ -30,8 +31,8 @@ def test_a_clone_builds_the_same_binary_from_the_frozen_files_without_calibratin
 
 
 def test_freezing_rebuilds_nothing_but_the_release_which_names_the_frozen_files(frozen):
-    doit(frozen)
-    assert {name for name, status in statuses(frozen).items() if status == "ran"} <= {
+    Repo(frozen).doit()
+    assert {name for name, status in Repo(frozen).last("status").items() if status == "ran"} <= {
         "calibrate:8",
         "calibrate:16",
         "release",
@@ -50,22 +51,22 @@ def test_freezing_rebuilds_nothing_but_the_release_which_names_the_frozen_files(
     ],
 )
 def test_a_frozen_calibration_is_never_used_stale_or_damaged(frozen, file, old, new, said):
-    edit(frozen, old, new, file)
-    assert said in doit(frozen, "calibrate:8", fails=True)
+    Repo(frozen).edit(old, new, file)
+    assert said in Repo(frozen).doit("calibrate:8", fails=True)
 
 
 @pytest.mark.slow
 def test_a_removed_sample_makes_it_stale_and_deleting_it_calibrates_again(frozen):
     min((frozen / "images").iterdir()).unlink()
-    assert "samples:8: source images: " in doit(frozen, "calibrate:8", fails=True)
+    assert "samples:8: source images: " in Repo(frozen).doit("calibrate:8", fails=True)
     shutil.rmtree(frozen / "frozen")
-    doit(frozen, "calibrate:8")
-    assert statuses(frozen)["calibrate:8"] == "ran"
+    Repo(frozen).doit("calibrate:8")
+    assert Repo(frozen).last("status")["calibrate:8"] == "ran"
 
 
 def test_an_option_that_a_later_version_adds_does_not_make_it_stale(frozen):
-    edit(frozen, '"weight_scheme": "per_channel",', "", "frozen/calibrate/8/frozen.json")
-    assert "1 ran" in doit(frozen, "calibrate:8")
+    Repo(frozen).edit('"weight_scheme": "per_channel",', "", "frozen/calibrate/8/frozen.json")
+    assert "1 ran" in Repo(frozen).doit("calibrate:8")
 
 
 def test_only_a_current_calibration_is_frozen(repo, capsys):

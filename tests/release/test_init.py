@@ -21,7 +21,8 @@ from htpforge.starter.editor_schema import editor_schema
 from htpforge.starter.files import render_pipeline
 from htpforge.starter.model import Model, choose_shapes
 from support import REPO
-from support.release import TINY_PIPELINE, doit, htpforge, write_images, write_model
+from support.release import TINY_PIPELINE, htpforge, write_images, write_model
+from support.repo import Repo
 
 ROTATION = REPO / "examples" / "rotation"
 
@@ -54,7 +55,7 @@ def test_a_model_folder_and_images_give_a_verified_bundle_with_no_file_edited(re
         data = request.getfixturevalue("test_data")
         model, samples = data / "models" / "lcnet_textline_ori", data / "images" / "lines"
     assert "CHECK" not in init(capsys, "--into", "new", model=model, samples=samples)
-    doit(here / "new")
+    Repo(here / "new").doit()
     [bundle] = (here / "new" / "artifacts" / "release").glob("*.tar.gz")
     assert "files/inference.yml" in htpforge(capsys, "check", bundle)
     assert bytes(model.parent) not in bundle.read_bytes() + (here / "new" / "pipeline.lock").read_bytes()
@@ -68,7 +69,7 @@ def test_an_onnx_model_and_arrays_give_a_bundle_too(here, capsys):
     assert "net: x 1x3x8x12, for SM8650, SM8550." in init(
         capsys, "--soc", "SM8550,Snapdragon 8 Gen 3", samples="arrays"
     )
-    doit(here)
+    Repo(here).doit()
     assert "verify/SM8550/context.bin" in htpforge(capsys, "check", "artifacts/release/net.tar.gz")
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from htpforge.engine.keys.lockfile import read_lock
 from htpforge.schemas import load
-from support.release import doit, edit, htpforge, statuses, write_repo
+from support.release import htpforge
+from support.repo import Repo, new_repo
 
 PIPELINE = """\
 version: 1
@@ -28,13 +29,13 @@ stages:
 
 @pytest.fixture
 def repo(tmp_path, monkeypatch):
-    folder = write_repo(
+    folder = new_repo(
         tmp_path / "a" / "repo", PIPELINE, {"in.txt": "in\n", "tool": '#!/bin/sh\ncat; echo "$1"\n'}
-    )
+    ).root
     (folder / "tool").chmod(0o755)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("TOKEN", "a secret")
-    doit(folder)
+    Repo(folder).doit()
     return folder
 
 
@@ -60,9 +61,9 @@ def test_a_lock_of_version_1_still_opens():
 def test_a_fresh_clone_passes_and_a_run_with_nothing_to_do_leaves_the_file_alone(repo, tmp_path):
     clone = shutil.copytree(repo, tmp_path / "clone", ignore=shutil.ignore_patterns("artifacts", ".htpforge"))
     before = (clone / "pipeline.lock").stat()
-    doit(clone, "--locked")
-    assert set(statuses(clone).values()) == {"ran"}
-    doit(clone)
+    Repo(clone).doit("--locked")
+    assert set(Repo(clone).last("status").values()) == {"ran"}
+    Repo(clone).doit()
     assert (clone / "pipeline.lock").stat().st_ino == before.st_ino
     assert "secret" not in lock_of(clone)
 
@@ -78,28 +79,28 @@ def test_a_fresh_clone_passes_and_a_run_with_nothing_to_do_leaves_the_file_alone
 )
 def test_drift_fails_before_the_task_runs_and_is_named(repo, file, old, new, said):
     lock = lock_of(repo)
-    edit(repo, old, new, file)
-    output = doit(repo, "--locked", fails=True)
+    Repo(repo).edit(old, new, file)
+    output = Repo(repo).doit("--locked", fails=True)
     assert said in output
     assert "running" not in output
     assert lock_of(repo) == lock
-    doit(repo)
-    doit(repo, "--locked")
+    Repo(repo).doit()
+    Repo(repo).doit("--locked")
 
 
 def test_other_outputs_from_the_same_inputs_are_drift_even_when_they_are_up_to_date(repo):
-    edit(repo, read_lock(repo)["first"]["outputs"]["out"], "0" * 64, "pipeline.lock")
-    assert "output out: 000000000000 -> " in doit(repo, "--locked", fails=True)
-    assert statuses(repo) == {"first": "failed", "second": "blocked"}
+    Repo(repo).edit(read_lock(repo)["first"]["outputs"]["out"], "0" * 64, "pipeline.lock")
+    assert "output out: 000000000000 -> " in Repo(repo).doit("--locked", fails=True)
+    assert Repo(repo).last("status") == {"first": "failed", "second": "blocked"}
 
 
 def test_a_partial_run_keeps_the_other_entries_and_they_then_show_as_drift(repo):
     before = read_lock(repo)
-    doit(repo, "first", "word=two")
+    Repo(repo).doit("first", "word=two")
     after = read_lock(repo)
     assert (after["first"] != before["first"], after["second"]) == (True, before["second"])
-    doit(repo, "--locked", "first", "word=two")
-    assert "input text: " in doit(repo, "--locked", "word=two", fails=True)
+    Repo(repo).doit("--locked", "first", "word=two")
+    assert "input text: " in Repo(repo).doit("--locked", "word=two", fails=True)
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,8 @@ def test_a_bad_lock_is_refused_and_a_plain_run_renews_it_unless_it_is_newer(repo
     (repo / "pipeline.lock").unlink()
     if text:
         (repo / "pipeline.lock").write_text(text)
-    assert said in doit(repo, "--locked", fails=True)
-    doit(repo)
+    assert said in Repo(repo).doit("--locked", fails=True)
+    Repo(repo).doit()
     assert lock_of(repo) == (good if mended else text)
 
 
@@ -125,8 +126,8 @@ def test_reproduce_follows_links_and_paths_out_of_the_repo_and_changes_nothing(r
     (repo / "in.txt").rename(tmp_path / "in.txt")
     (repo / "tool").rename(repo.parent / "tool")
     (repo / "tool").symlink_to("../tool")
-    edit(repo, "in.txt", "../../in.txt")
-    doit(repo, "word=two")
+    Repo(repo).edit("in.txt", "../../in.txt")
+    Repo(repo).doit("word=two")
     before = times(tmp_path)
     said = htpforge(capfd, "reproduce", "word=two")
     assert "2 ran" in said
@@ -138,8 +139,8 @@ def test_reproduce_names_the_first_stage_that_differs_and_any_cause_that_it_know
     said = htpforge(capfd, "reproduce", "word=two", fails=True)
     assert "differs from pipeline.lock is first:" in said
     assert "first: option run: " in said
-    edit(repo, "run: cat ${inputs.text}", "run: pwd")
-    doit(repo)
+    Repo(repo).edit("run: cat ${inputs.text}", "run: pwd")
+    Repo(repo).doit()
     said = htpforge(capfd, "reproduce", fails=True)
     assert "differs from pipeline.lock is second:" in said
     assert "Its inputs and tools are the same" in said

@@ -11,7 +11,8 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 from support import REPO, require
-from support.release import LOADER, doit, edit, environment, htpforge, write_repo
+from support.release import htpforge
+from support.repo import LOADER, Repo, environment, new_repo
 
 BUNDLE = "artifacts/release/text-rotation.tar.gz"
 # What a stage of the user's own can see of its circumstances, to show that they do differ.
@@ -29,8 +30,8 @@ def write_example(folder, *, backwards):
         (folder / file.relative_to(REPO)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / file.relative_to(REPO))
     (folder / "pyproject.toml").write_text(LOADER)
-    edit(folder, "stages:\n", f"matrix: {{soc: [SM8650, SM8350]}}\nstages:\n{WITNESS}")
-    edit(folder, "{soc: SM8650}", '{soc: "${matrix.soc}"}')
+    Repo(folder).edit("stages:\n", f"matrix: {{soc: [SM8650, SM8350]}}\nstages:\n{WITNESS}")
+    Repo(folder).edit("{soc: SM8650}", '{soc: "${matrix.soc}"}')
     return folder
 
 
@@ -62,7 +63,7 @@ def test_folder_user_umask_locale_time_hash_seed_cores_and_jobs_change_no_byte(t
     require(shutil.which("faketime"), "install faketime")
     first = write_example(tmp_path / "a", backwards=False)
     second = write_example(tmp_path / "somewhere" / "much deeper", backwards=True)
-    doit(first, "-n", "2", PYTHONHASHSEED="1", TZ="UTC", LC_ALL="C.UTF-8")
+    Repo(first).doit("-n", "2", env={"PYTHONHASHSEED": "1", "TZ": "UTC", "LC_ALL": "C.UTF-8"})
 
     variables = {
         "PYTHONHASHSEED": "2",
@@ -103,6 +104,6 @@ def test_a_bundle_is_made_again_from_its_repo_alone(repo, bundle, capfd):
 
 def test_stages_use_the_same_blas_kernels_on_every_cpu_with_avx2(tmp_path):
     stage = "  look: {outputs: {out: out.txt}, run: 'echo $OPENBLAS_CORETYPE > ${outputs.out}'}\n"
-    doit(write_repo(tmp_path, f"version: 1\nstages:\n{stage}"), OPENBLAS_CORETYPE="SkylakeX")
+    new_repo(tmp_path, f"version: 1\nstages:\n{stage}").doit(env={"OPENBLAS_CORETYPE": "SkylakeX"})
     expected = "Haswell" if __cpu_features__["AVX2"] else "SkylakeX"
     assert (tmp_path / "artifacts/look/out.txt").read_text().strip() == expected

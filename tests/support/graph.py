@@ -8,18 +8,14 @@ import onnx
 
 from htpforge.graph.simplify import simplify
 from htpforge.runtime import cpu_session
+from support.models import onnx_model
 
 
 def model(inputs, body, *, outputs="y", opset=21, **constants):
     """`model("float[1,3] x", "y = Mul(x, c)", c=2.0)`. A tuple stands for random floats of that shape."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
-    proto = onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) {{ {body} }}")
     rng = np.random.default_rng(1)
-    for name, value in constants.items():
-        data = np.asarray(rng.standard_normal(value) if isinstance(value, tuple) else value)
-        data = data.astype(np.float32) if data.dtype == np.float64 else data
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(data, name))
-    return proto
+    arrays = {name: rng.standard_normal(v) if isinstance(v, tuple) else v for name, v in constants.items()}
+    return onnx_model(f"({inputs}) => ({outputs}) {{ {body} }}", f'"": {opset}, "com.microsoft": 1', **arrays)
 
 
 def ops(proto):

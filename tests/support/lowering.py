@@ -14,6 +14,7 @@ from htpforge.quant.calibrate import calibrate
 from htpforge.runners.emulator import emulate
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import write_samples
+from support.models import sqnr_db
 
 PRECISIONS = ("w8a8", "w8a16", "fp16")
 
@@ -144,19 +145,12 @@ def run_float(model, feeds):
     return [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
 
 
-def sqnr_db(expected, found):
-    """For each output. Integers and booleans are right or wrong: infinity or minus infinity."""
+def db_by_output(expected, found):
     result = {}
     for name in expected[0]:
         want, got = (np.stack([run[name] for run in runs]) for runs in (expected, found))
-        assert (want.shape, want.dtype) == (got.shape, got.dtype), name
-        if np.array_equal(want, got):
-            result[name] = np.inf
-        elif want.dtype.kind != "f" or not np.isfinite(got).all():
-            result[name] = -np.inf
-        else:
-            want = want.astype(np.float64)
-            result[name] = 10 * np.log10(np.sum(want**2) / np.sum((want - got) ** 2))
+        assert want.dtype == got.dtype, name
+        result[name] = sqnr_db(want, got)
     return result
 
 
@@ -164,7 +158,7 @@ def on_emulator(cases, precision, io_layout="channel_last"):
     """The graph of the cases, and each output's SQNR against the float model."""
     model, feeds = build(cases)
     graph = lower(quantized(model, feeds, precision), name="cases", io_layout=io_layout)
-    return graph, sqnr_db(run_float(model, feeds), emulate(graph, feeds))
+    return graph, db_by_output(run_float(model, feeds), emulate(graph, feeds))
 
 
 def lowered(root, precision="fp16", io_layout="channel_last"):

@@ -9,19 +9,12 @@ from htpforge.quant.formats.qdq import read_grids
 from htpforge.runners.emulator import emulate
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import write_samples
-
-
-def noise(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+from support.models import noise, onnx_model, sqnr_db
 
 
 def model(text, **constants):
-    """From ONNX's text syntax. A node is named after its output: `y` is made by `y_op`."""
-    parsed = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> net {text}')
-    for name, value in constants.items():
-        value = np.asarray(value)
-        value = value.astype(np.float32) if value.dtype == np.float64 else value
-        parsed.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    """With shapes. A node is named after its output: `y` is made by `y_op`."""
+    parsed = onnx_model(text, **constants)
     for node in parsed.graph.node:
         node.name = f"{next(filter(None, node.output))}_op"
     return onnx.shape_inference.infer_shapes(parsed, strict_mode=True)
@@ -63,15 +56,14 @@ def run(source, feeds):
     return [session.run(None, feed)[0] for feed in feeds]
 
 
-def sqnr_db(source, quantized, feeds, *, emulated=False, soc="SM8650"):
+def output_db(source, quantized, feeds, *, emulated=False, soc="SM8650"):
     """Of the first output, by ONNX Runtime or on the HTP emulator."""
-    expected = np.array(run(source, feeds), np.float64)
     if emulated:
         results = emulate(lower(quantized, name="net"), feeds, soc=soc)
         actual = [out[source.graph.output[0].name] for out in results]
     else:
         actual = run(quantized, feeds)
-    return 10 * np.log10(np.square(expected).sum() / (np.square(expected - actual).sum() + 1e-30))
+    return sqnr_db(run(source, feeds), actual)
 
 
 def grids(quantized):
@@ -84,12 +76,12 @@ def widths(quantized):
     net = read_model(quantized)
 
     def bits(node, op_type):
-        return net.constants[node.input[2]].itemsize * 8 if node and node.op_type == op_type else 0
+        return net.constants[node.inputs[2]].itemsize * 8 if node and node.op == op_type else 0
 
     return {
         node.name: (
-            bits(net.producer.get(node.input[0]), "DequantizeLinear"),
-            bits(net.only_reader(node.output[0]), "QuantizeLinear"),
+            bits(net.producer.get(node.inputs[0]), "DequantizeLinear"),
+            bits(net.only_reader(node.outputs[0]), "QuantizeLinear"),
         )
         for node in net.nodes
         if node.name.endswith("_op")

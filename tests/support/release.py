@@ -1,19 +1,14 @@
-"""Running the real commands, and taking bundles apart and putting them together with other tools."""
+"""A tiny repo to release, and other tools that take its bundle apart and put it together."""
 
 import hashlib
 import io
-import json
-import os
-import subprocess
-import sys
 import tarfile
-from pathlib import Path
 
 import numpy as np
 
 from htpforge.cli import main
+from support.repo import new_repo
 
-LOADER = '[tool.doit]\nloader = "htpforge"\n'
 TINY_PIPELINE = """\
 version: 1
 name: tiny
@@ -49,38 +44,12 @@ stages:
 """
 
 
-def environment(**variables):
-    """This Python's commands come first on PATH."""
-    return {
-        **os.environ,
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        **variables,
-    }
-
-
-def doit(repo, *words, fails=False, **variables):
-    """All that it printed."""
-    command = [sys.executable, "-m", "doit", *words]
-    done = subprocess.run(command, cwd=repo, env=environment(**variables), capture_output=True, text=True)
-    output = done.stdout + done.stderr
-    assert bool(done.returncode) == fails, output
-    assert "Traceback" not in output, output
-    return output
-
-
 def htpforge(capsys, *words, fails=False):
     """All that it printed."""
     status = main([str(word) for word in words])
     output = "".join(capsys.readouterr())
     assert bool(status) == fails, output
     return output
-
-
-def write_repo(folder, pipeline, files=()):
-    for name, text in {"pipeline.yaml": pipeline, "pyproject.toml": LOADER, **dict(files)}.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
-    return folder
 
 
 def write_model(path, shape=(1, 3, 8, "width")):
@@ -111,7 +80,7 @@ def write_images(folder, count=8):
 
 
 def write_tiny_repo(folder):
-    write_repo(folder, TINY_PIPELINE, {"wörter.txt": "ja\nnein\n"})
+    new_repo(folder, TINY_PIPELINE, {"wörter.txt": "ja\nnein\n"})
     write_model(folder / "model.onnx")
     write_images(folder / "images")
     return folder
@@ -136,14 +105,3 @@ def with_checksums(members):
     listed = {name: content for name, content in members.items() if name != "SHA256SUMS"}
     sums = "".join(f"{hashlib.sha256(content).hexdigest()}  {name}\n" for name, content in listed.items())
     return listed | {"SHA256SUMS": sums.encode()}
-
-
-def statuses(repo):
-    tasks = json.loads((repo / "artifacts" / "last-run.json").read_bytes())["tasks"]
-    return {name: task["status"] for name, task in tasks.items()}
-
-
-def edit(repo, old, new, file="pipeline.yaml"):
-    text = (repo / file).read_text(encoding="utf-8")
-    assert old in text
-    (repo / file).write_text(text.replace(old, new), encoding="utf-8")

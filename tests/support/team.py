@@ -9,7 +9,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from support.engine import BIN, wait_for
+from support.repo import BIN, wait_for
 
 HOST = "127.0.0.1"
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key-1f3a"

@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from htpforge import Artifact, Context
 from htpforge.model.encoding import Encoding
@@ -28,9 +27,9 @@ def conv_graph(name="net", *, width=6, channels=(3, 4), dtype=DataType.UFIXED_PO
     inner, outer = channels
     real = np.random.default_rng(0).uniform(-1, 1, (1, 1, inner, outer)) / inner
     if dtype.is_quantized:
-        activations = Encoding((2 / (2**dtype.bits - 1),), (-(2 ** (dtype.bits - 1)),))
+        activations = Encoding.of(f"uint{dtype.bits}", 2 / (2**dtype.bits - 1), 2 ** (dtype.bits - 1))
         scales = np.abs(real).max(axis=(0, 1, 2)).astype(np.float32) / (2 ** (weight_bits - 1) - 1)
-        per_channel = Encoding(tuple(scales.tolist()), (0,) * outer, axis=3)
+        per_channel = Encoding.of(f"int{weight_bits}", scales, axis=3)
         weight = constant("w", np.rint(real / scales), DataType[f"SFIXED_POINT_{weight_bits}"], per_channel)
     else:
         activations, weight = None, constant("w", real, dtype)
@@ -114,7 +113,7 @@ def run_in_stock_ort(wrapper, feeds):
 def mixed_graph(names=("a", "b", "ids", "sum", "picked")):
     """Three inputs and two outputs: 16-bit channel-last, 16-bit flat, and int64 indices."""
     a, b, ids, total, picked = names
-    wide, grid = DataType.UFIXED_POINT_16, Encoding((4 / 65535,), (-32768,))
+    wide, grid = DataType.UFIXED_POINT_16, Encoding.of("uint16", 4 / 65535, 32768)
 
     def port(name, role, shape, permutation, dtype=wide, outer="float32"):
         source = Source(name, outer, tuple(shape[axis] for axis in permutation), permutation)
@@ -151,12 +150,3 @@ def quantized_example(precision):
 
 def example_feed():
     return {"x": np.random.default_rng(3).uniform(-1, 1, (1, 3, 48, 48)).astype(np.float32)}
-
-
-def onnx_model(signature_and_body, **constants):
-    """From ONNX's text syntax, at opset 21."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> net {signature_and_body}')
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items()
-    )
-    return model

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support import require
-from support.engine import Repo
+from support.repo import new_repo
 from support.team import S3, Cluster, fenced_environment
 
 CHAIN = """
@@ -44,7 +44,7 @@ def checkout(tmp_path, cache, fence):
     serial = itertools.count()
 
     def make(stages=CHAIN, top="", **env):
-        repo = Repo(
+        repo = new_repo(
             tmp_path / f"checkout{next(serial)}", **fence | {"HTPFORGE_REMOTE_CACHE": str(cache)} | env
         )
         repo.write("text.txt", "hello\n")

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.engine import is_alive, wait_for
+from support.repo import is_alive, wait_for
 from support.team import HOST, free_ports, stored
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from support import REPO
-from support.engine import Repo, wait_for
+from support.repo import new_repo, wait_for
 from support.team import SECRET_KEY, Relay
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ release: {uses: release, needs: [verify]}
 
 
 def example(root, **env):
-    repo = Repo(root, **env)
+    repo = new_repo(root, **env)
     for folder in ("model", "samples"):
         shutil.copytree(REPO / "examples/rotation" / folder, repo / folder)
     repo.write("metric.py", METRIC)

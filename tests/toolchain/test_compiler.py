@@ -55,7 +55,7 @@ def test_a_refusal_names_the_source_node_its_types_and_the_reason():
 
 def test_a_failure_of_the_whole_graph_is_traced_to_its_node():
     """A softmax over three million values is valid, and fails only when the graph is prepared."""
-    wide, grid = DataType.UFIXED_POINT_16, Encoding((2.0**-16,), (0,))
+    wide, grid = DataType.UFIXED_POINT_16, Encoding.of("uint16", 2.0**-16)
     roles = {"x": Role.INPUT, "a": Role.INTERMEDIATE, "b": Role.INTERMEDIATE, "y": Role.OUTPUT}
     tensors = {name: Tensor(name, role, wide, (1, 1, 1, 8), grid) for name, role in roles.items()}
     for name, role in (("logits", Role.INPUT), ("scores", Role.OUTPUT)):
@@ -80,10 +80,10 @@ def test_an_op_that_the_library_does_not_have_is_named():
 @pytest.mark.parametrize(
     ("tensor", "change", "complaint"),
     [
-        ("x", {"encoding": Encoding((0.0,), (0,))}, "has the scale 0.0"),
-        ("x", {"encoding": Encoding((float("nan"),), (0,))}, "has the scale nan"),
+        ("x", {"encoding": Encoding.of("uint8", 0.0)}, "has the scale 0.0"),
+        ("x", {"encoding": Encoding.of("uint8", float("nan"))}, "has the scale nan"),
         ("x", {"encoding": None}, "has no encoding"),
-        ("w", {"encoding": Encoding((1.0,), (0,), axis=3)}, "needs 4 scales"),
+        ("w", {"encoding": Encoding.of("int8", 1.0, axis=3)}, "needs 4 scales"),
         ("w", {"data": np.zeros(5, np.int8)}, "but 5 values"),
         ("y", {"shape": (1, 65536, 65536, 4)}, "4 GB"),
     ],

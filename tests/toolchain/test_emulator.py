@@ -8,6 +8,7 @@ import pytest
 from htpforge import UserError
 from htpforge.qnn.sdk.process import Worker
 from htpforge.runners.emulator import Emulator
+from support.models import run_once
 from support.toolchain import compile_files, mixed_graph
 
 GRAPH, FEED, EXPECTED = mixed_graph()
@@ -26,14 +27,14 @@ def emulator(built):
 
 
 def test_arrays_have_the_float_models_names_types_and_layouts(emulator):
-    result = emulator.run(FEED)
+    result = run_once(emulator, FEED)
     assert list(result) == list(EXPECTED)
     for name, expected in EXPECTED.items():
         np.testing.assert_allclose(result[name], expected, atol=2e-4, strict=True)
 
 
 def test_inputs_beyond_the_encoding_saturate(emulator):
-    result = emulator.run({**FEED, "b": np.array([np.inf, 0, -1e30], np.float32)})
+    result = run_once(emulator, {**FEED, "b": np.array([np.inf, 0, -1e30], np.float32)})
     np.testing.assert_allclose(result["picked"], [-2, 2], atol=2e-4)
 
 
@@ -47,13 +48,13 @@ def test_inputs_beyond_the_encoding_saturate(emulator):
 )
 def test_a_wrong_feed_is_refused_and_the_emulator_lives_on(emulator, feed, complaint):
     with pytest.raises(UserError, match=complaint):
-        emulator.run(feed)
-    assert emulator.run(FEED).keys() == EXPECTED.keys()
+        run_once(emulator, feed)
+    assert run_once(emulator, FEED).keys() == EXPECTED.keys()
 
 
 def test_an_unknown_graph_is_refused_with_the_known_ones(emulator):
     with pytest.raises(UserError, match="no graph 'other'.\nName one of: mixed"):
-        emulator.run(FEED, graph="other")
+        run_once(emulator, FEED, graph="other")
 
 
 def test_a_short_buffer_never_reaches_the_library(built):
@@ -73,7 +74,7 @@ def test_a_context_json_of_another_binary_is_refused(built):
 def test_threads_may_share_an_emulator(emulator):
     feeds = [{**FEED, "b": np.full(3, value, np.float32)} for value in np.linspace(-1, 1, 8)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(emulator.run, feeds))
+        results = list(pool.map(lambda feed: run_once(emulator, feed), feeds))
     np.testing.assert_allclose([result["picked"][0] for result in results], np.linspace(-1, 1, 8), atol=2e-4)
 
 

@@ -3,6 +3,7 @@
 A test's docstring names the public GitHub thread. Each must give the right result, or an early, clear error.
 """
 
+import functools
 import json
 import platform
 import shutil
@@ -25,26 +26,25 @@ from htpforge.runners.emulator import Emulator, emulate
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import write_samples
 from support import REPO
-from support.toolchain import compile_files, conv_graph, onnx_model
+from support.models import noise, onnx_model, sqnr_db
+from support.toolchain import compile_files, conv_graph
 
 TWO_MATMULS = (
     "(float[4,8] x) => (float[4,8] y) {[first] h = MatMul(x, a) t = Tanh(h) [second] y = MatMul(t, b)}"
 )
 
 
-def noise(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).uniform(-1, 1, shape).astype(np.float32)
+uniform = functools.partial(noise, uniform=True)
 
 
 def lowered(model, feeds, **options):
     return lower(calibrate(simplify(model), feeds, **{"recipe": "fast", **options}), name="case")
 
 
-def sqnr_db(model, graph, feed, soc="SM8650"):
+def emulated_db(model, graph, feed, soc="SM8650"):
     [expected] = cpu_session(model).run(None, feed)
     [found] = emulate(graph, [feed], soc=soc)[0].values()
-    assert found.shape == expected.shape
-    return 10 * np.log10(np.sum(expected**2) / max(np.sum((found - expected) ** 2), 1e-30))
+    return sqnr_db(expected, found)
 
 
 def plan(soc, precision, **options):
@@ -108,7 +108,7 @@ def test_block_quantized_weights_are_refused_by_name():
         }""",
         s=np.float32(0.1),
         z=np.uint8(128),
-        scales=np.abs(noise(4, 2, 1, 1)),
+        scales=np.abs(uniform(4, 2, 1, 1)),
     )
     blocks = onnx.helper.make_tensor("blocks", onnx.TensorProto.INT4, (4, 32, 1, 1), [1, -2] * 64)
     model.graph.initializer.append(blocks)
@@ -118,14 +118,14 @@ def test_block_quantized_weights_are_refused_by_name():
 
 def test_a_misspelt_override_is_an_error():
     """qualcomm/aimet#4090"""
-    model = onnx_model(TWO_MATMULS, a=noise(8, 8), b=noise(8, 8, seed=1))
+    model = onnx_model(TWO_MATMULS, a=uniform(8, 8), b=uniform(8, 8, seed=1))
     with pytest.raises(UserError, match="(?s)secnod.*second"):
-        lowered(model, [{"x": noise(4, 8)}], precision="w8a8", overrides={"secnod": {"precision": "fp16"}})
+        lowered(model, [{"x": uniform(4, 8)}], precision="w8a8", overrides={"secnod": {"precision": "fp16"}})
 
 
 def test_an_fp16_layer_stays_fp16_among_quantized_ones():
     """qualcomm/aimet#4102"""
-    model, feed = onnx_model(TWO_MATMULS, a=noise(8, 8), b=noise(8, 8, seed=1)), {"x": noise(4, 8)}
+    model, feed = onnx_model(TWO_MATMULS, a=uniform(8, 8), b=uniform(8, 8, seed=1)), {"x": uniform(4, 8)}
     graph = lowered(model, [feed], precision="w8a8", overrides={"second": {"precision": "fp16"}})
     layers = [node for node in graph.nodes if node.type in ("FullyConnected", "MatMul", "Conv2d")]
     first, second = (
@@ -133,7 +133,7 @@ def test_an_fp16_layer_stays_fp16_among_quantized_ones():
     )
     assert all(dtype.is_quantized for dtype in first)
     assert second == {DataType.FLOAT_16}
-    assert sqnr_db(model, graph, feed) > 28
+    assert emulated_db(model, graph, feed) > 28
 
 
 def test_a_huge_negative_mask_does_not_flatten_a_softmax():
@@ -148,15 +148,15 @@ def test_a_huge_negative_mask_does_not_flatten_a_softmax():
         one=np.float32(1),
         huge=np.finfo(np.float32).min,
     )
-    feed = {"logits": 4 * noise(1, 2, 8, 8), "mask": np.float32([[[[1, 1, 1, 1, 1, 0, 0, 0]]]])}
-    assert sqnr_db(model, lowered(model, [feed], precision="w8a16"), feed) > 35
+    feed = {"logits": 4 * uniform(1, 2, 8, 8), "mask": np.float32([[[[1, 1, 1, 1, 1, 0, 0, 0]]]])}
+    assert emulated_db(model, lowered(model, [feed], precision="w8a16"), feed) > 35
 
 
 def test_a_linear_layer_on_a_rank_3_input_is_not_permuted():
     """qualcomm/qidk#44"""
     body = "(float[1,128,8] x) => (float[1,128,8] y) {h = MatMul(x, w) y = Add(h, b)}"
-    model, feed = onnx_model(body, w=noise(8, 8), b=noise(8)), {"x": noise(1, 128, 8)}
-    assert sqnr_db(model, lowered(model, [feed], precision="w8a16"), feed) > 40
+    model, feed = onnx_model(body, w=uniform(8, 8), b=uniform(8)), {"x": uniform(1, 128, 8)}
+    assert emulated_db(model, lowered(model, [feed], precision="w8a16"), feed) > 40
 
 
 def test_a_colour_ramp_comes_through_an_identity_convolution():
@@ -172,7 +172,7 @@ def test_a_symbolic_height_is_refused_before_it_can_fall_back_to_the_cpu():
     """microsoft/onnxruntime#22439"""
     body = "(float[1,3,height,8] x) => (float[1,3,height,8] y) {y = Conv(x, w)}"
     with pytest.raises(UserError, match="(?s)height.*shapes"):
-        simplify(onnx_model(body, w=noise(3, 3, 1, 1)))
+        simplify(onnx_model(body, w=uniform(3, 3, 1, 1)))
 
 
 def test_every_free_dimension_is_listed():
@@ -185,11 +185,11 @@ def test_every_free_dimension_is_listed():
 
 def test_an_int64_input_needs_no_flag():
     """qualcomm/ai-hub-models#68"""
-    model = onnx_model("(int64[1,4] ids) => (float[1,4,8] y) {y = Gather(table, ids)}", table=noise(10, 8))
+    model = onnx_model("(int64[1,4] ids) => (float[1,4,8] y) {y = Gather(table, ids)}", table=uniform(10, 8))
     feed = {"ids": np.array([[9, 0, 3, 3]])}
     graph = lowered(model, [feed], precision="w8a16")
     assert graph.inputs[0].dtype is DataType.INT_32
-    assert sqnr_db(model, graph, feed) > 40
+    assert emulated_db(model, graph, feed) > 40
 
 
 def test_gelu_spelt_with_erf_runs_as_one_op():
@@ -203,10 +203,10 @@ def test_gelu_spelt_with_erf_runs_as_one_op():
         one=np.float32(1),
         half=np.float32(0.5),
     )
-    feed = {"x": 3 * noise(4, 8)}
+    feed = {"x": 3 * uniform(4, 8)}
     graph = lowered(model, [feed], precision="w8a16")
     assert len(graph.nodes) == 1
-    assert sqnr_db(model, graph, feed) > 40
+    assert emulated_db(model, graph, feed) > 40
 
 
 def test_an_architecture_that_contradicts_the_chip_is_refused():
@@ -244,9 +244,11 @@ def test_very_uneven_depthwise_channels_keep_their_accuracy(tmp_path):
         """(float[1,8,8,8] x) => (float[1,4,6,6] y) {
             d = Conv<group = 8>(x, depthwise) r = Relu(d) y = Conv(r, pointwise)
         }""",
-        depthwise=noise(8, 1, 3, 3) * gains[:, None, None, None],
-        pointwise=noise(4, 8, 1, 1) / gains[None, :, None, None],
+        depthwise=uniform(8, 1, 3, 3) * gains[:, None, None, None],
+        pointwise=uniform(4, 8, 1, 1) / gains[None, :, None, None],
     )
-    *feeds, held_out = ({"x": noise(1, 8, 8, 8, seed=seed)} for seed in range(9))
+    *feeds, held_out = ({"x": uniform(1, 8, 8, 8, seed=seed)} for seed in range(9))
     calibration = write_samples(tmp_path, ["x"], [("noise", feed) for feed in feeds], []).calibration
-    assert sqnr_db(model, lowered(model, calibration, precision="w8a16", recipe="accurate"), held_out) > 25
+    assert (
+        emulated_db(model, lowered(model, calibration, precision="w8a16", recipe="accurate"), held_out) > 25
+    )

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from htpforge import Artifact, UserError
 from htpforge.graph.simplify import simplify
+from htpforge.model.io import load
 from htpforge.qnn.compile.compiler import compile_graphs
 from htpforge.qnn.formats.files import read_graph
 from htpforge.qnn.formats.weights import identifiers
@@ -21,11 +22,11 @@ from htpforge.qnn.graph import DataType, Role, Scalar
 from htpforge.qnn.lowering import lower
 from htpforge.quant.calibrate import calibrate
 from htpforge.runtime import cpu_session
+from support.models import onnx_model
 from support.toolchain import (
     compile_files,
     conv_graph,
     mixed_graph,
-    onnx_model,
     run_compile_stage,
     run_in_stock_ort,
     write_files,
@@ -106,7 +107,9 @@ def test_onnx_runtimes_add_trans_cast_accepts_our_net_json(tmp_path):
     onnx.save(model, tmp_path / "float.onnx")
     tool = [sys.executable, ORT_TOOLS / "add_trans_cast.py", "-m", "float.onnx", "-q", files["net"]]
     subprocess.run(tool, cwd=tmp_path, check=True)
-    [y] = cpu_session(tmp_path / "float_add_trans.onnx").run(None, {"x": np.ones((1, 5, 6, 3), np.uint8)})
+    [y] = cpu_session(load(tmp_path / "float_add_trans.onnx")).run(
+        None, {"x": np.ones((1, 5, 6, 3), np.uint8)}
+    )
     np.testing.assert_array_equal(y, np.full((1, 5, 6, 4), 3, np.uint8), strict=True)
 
 

@@ -17,6 +17,7 @@ from htpforge.qnn.sdk.library import REQUIRED, WHEEL, WHEEL_OF_RELEASE, find_lib
 from htpforge.qnn.sdk.process import Worker
 from htpforge.runners.emulator import Emulator
 from support import require
+from support.models import run_once
 from support.toolchain import compile_files, conv_graph, feed_for, mixed_graph
 
 
@@ -109,7 +110,7 @@ def test_the_layouts_hold_on_each_wheel(tmp_path, release, wheel):
         assert (info["soc_id"], info["arch"], info["vtcm_mb"], info["optimization"]) == (43, "v73", 2, 2)
         for runtime in {sdk, None}:  # Its own libraries, and the installed ones, which are no older.
             with Emulator(tmp_path / "context.bin", info, sdk=runtime) as emulator:
-                for name, value in emulator.run(given).items():
+                for name, value in run_once(emulator, given).items():
                     np.testing.assert_allclose(value, expected[name], atol=0.02)
     if sdk:
         newer = compile_files(tmp_path, convolution)

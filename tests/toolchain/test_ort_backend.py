@@ -6,7 +6,8 @@ from htpforge import Artifact, UserError
 from htpforge.quant.calibrate import calibrate
 from htpforge.runners.emulator import Emulator
 from htpforge.runtime import cpu_session
-from support.toolchain import example_feed, onnx_model, quantized_example, run_compile_stage, run_in_stock_ort
+from support.models import onnx_model, run_once
+from support.toolchain import example_feed, quantized_example, run_compile_stage, run_in_stock_ort
 
 
 def compile_with_ort(folder, model, **options):
@@ -32,7 +33,7 @@ def test_it_keeps_the_float_models_inputs_and_outputs(tmp_path, precision):
     )
     assert (info["backend"], info["soc"], info["vtcm_mb"], info["optimization"]) == ("ort", "SM8550", 8, 3)
     with Emulator(tmp_path / "context.bin", info) as emulator:
-        ours = emulator.run(feed)
+        ours = run_once(emulator, feed)
     [stock] = run_in_stock_ort(tmp_path / "model_ctx.onnx", [feed])
     for name, expected in zip(("doubled", "rows"), cpu_session(model).run(None, feed), strict=True):
         np.testing.assert_allclose(ours[name], expected, atol=0.005, strict=True)
@@ -58,6 +59,6 @@ def test_two_folders_give_the_same_bytes(tmp_path):
     for file in ("context.bin", "context.json", "model_ctx.onnx"):
         assert (tmp_path / "here" / file).read_bytes() == (tmp_path / "elsewhere" / file).read_bytes()
     with Emulator(tmp_path / "here/context.bin", info) as emulator:
-        [found] = emulator.run(example_feed()).values()
+        [found] = run_once(emulator, example_feed()).values()
     [expected] = cpu_session(model).run(None, example_feed())
     np.testing.assert_allclose(found, expected, atol=0.02)

@@ -1,15 +1,14 @@
 """htp_compile's options through the real doit, with verify behind it."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import onnx
 import pytest
 
 from htpforge.qnn.sdk.library import find_libraries
-from support.toolchain import onnx_model
+from support.models import onnx_model
+from support.repo import new_repo
 
 PIPELINE = """\
 version: 1
@@ -35,12 +34,10 @@ def doit(folder, *settings, precision="w8a16", words=()):
     weights = np.random.default_rng(0).uniform(-1, 1, (64, 64, 3, 3)).astype(np.float32)
     model = onnx_model("(float[1,64,4,w] x) => (float[1,64,2,v] y) {y = Conv(x, k)}", k=weights)
     onnx.save(model, folder / "model.onnx")
-    (folder / "pyproject.toml").write_text('[tool.doit]\nloader = "htpforge"\n')
     text = PIPELINE.replace("PRECISION", precision).replace("COMPILE", "\n    ".join(settings))
-    (folder / "pipeline.yaml").write_text(text)
-    command = [sys.executable, "-m", "doit", *words]
-    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return done.returncode, done.stdout
+    process = new_repo(folder, text).start(*words)
+    output = process.communicate()[0]
+    return process.returncode, output
 
 
 def test_a_chip_without_fp16_is_refused_at_its_line_before_any_stage_runs(tmp_path):

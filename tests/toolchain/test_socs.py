@@ -9,6 +9,7 @@ from htpforge.qnn.lowering import lower
 from htpforge.qnn.sdk.process import Worker
 from htpforge.qnn.socs import Target, all_socs, find_soc
 from htpforge.runners.emulator import Emulator
+from support.models import run_once
 from support.toolchain import compile_files, conv_graph, example_feed, quantized_example
 
 
@@ -69,7 +70,7 @@ def test_the_bundled_example_compiles_and_runs_for_every_chip(soc, tmp_path):
     info = compile_files(tmp_path, lower(quantized_example("w8a16"), name="example"), soc=soc.name)
     assert (info["soc"], info["soc_id"], info["arch"]) == (soc.name, soc.id, f"v{soc.arch}")
     with Emulator(tmp_path / "context.bin", info) as emulator:
-        [probabilities] = emulator.run(example_feed()).values()
+        [probabilities] = run_once(emulator, example_feed()).values()
     assert probabilities.sum() == pytest.approx(1, abs=0.02)
 
 

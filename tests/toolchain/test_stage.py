@@ -9,6 +9,7 @@ from htpforge.qnn.compile.context import confirm_target
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Source, Tensor
 from htpforge.qnn.socs import Target
 from htpforge.runners.emulator import Emulator
+from support.models import run_once
 from support.toolchain import (
     compile_files,
     conv_graph,
@@ -24,7 +25,7 @@ def assert_wrapper_agrees_with_emulator(folder, info, feed, *, wrapper="model_ct
     onnx.checker.check_model(folder / wrapper)
     [stock] = run_in_stock_ort(folder / wrapper, [feed])
     with Emulator(folder / "context.bin", info) as emulator:
-        ours = emulator.run(feed, graph)
+        ours = run_once(emulator, feed, graph)
     assert list(stock) == list(ours)
     for name in ours:
         np.testing.assert_array_equal(stock[name], ours[name], strict=True)
@@ -96,7 +97,7 @@ def test_shared_weights_are_stored_once_and_the_emulator_runs_the_unshared_twin(
     graph, function = graphs["4"]
     feed = feed_for(graph)
     with Emulator(binary, info) as emulator:
-        np.testing.assert_allclose(emulator.run(feed, "net_4")["y"], function(feed["x"]), atol=0.02)
+        np.testing.assert_allclose(run_once(emulator, feed, "net_4")["y"], function(feed["x"]), atol=0.02)
     twin.write_bytes(twin.read_bytes() + b"edited")
     with pytest.raises(UserError, match="shares weights between its graphs, which only a device can load"):
         Emulator(binary, info)

@@ -16,6 +16,7 @@ from htpforge.model import weights
 from htpforge.model.arrays import is_worth_mapping, map_file, mapped, raw
 
 LARGEST_FILE = 2**31 - 2**24  # of protobuf
+LARGEST_INLINE = LARGEST_FILE
 LARGEST_MODEL = 16 * 2**30
 _PAGE = 4096
 _GRAPH_TAG = b"\x3a"  # field 7 of a ModelProto, with a length
@@ -80,7 +81,7 @@ def save(model: onnx.ModelProto, path: Path, data: Path) -> None:
     """`data`, beside it, is written only for a model whose weights one file cannot hold."""
     arrays = {t.name: weights.to_array(t) for t in model.graph.initializer if weights.is_mapped(t)}
     with path.open("wb") as file:
-        if arrays and model.ByteSize() + sum(array.nbytes for array in arrays.values()) > LARGEST_FILE:
+        if arrays and model.ByteSize() + sum(array.nbytes for array in arrays.values()) > LARGEST_INLINE:
             file.write(_with_data_file(model, arrays, data).SerializeToString(deterministic=True))
         elif arrays:
             _write_inline(model, arrays, file)
