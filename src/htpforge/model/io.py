@@ -39,7 +39,7 @@ def load(path: Path) -> onnx.ModelProto:
     path = _find(path)
     model, files = load_graph(path), dict[Path, np.ndarray]()
     outside = sum(_external_bytes(tensor, path, files).size for tensor in _external(model))
-    is_large = path.stat().st_size + outside >= weights.LARGE_MODEL
+    is_large = weights.is_large(path.stat().st_size + outside)
     moved = _take_large_weights(model.graph, path, files) if is_large else {}
     stored = [(tensor, _external_bytes(tensor, path, files)) for tensor in _external(model)]
     if sum(data.size for _, data in stored) > LARGEST_FILE:

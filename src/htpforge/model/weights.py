@@ -15,6 +15,10 @@ LARGE_MODEL = 2**28
 _arrays: list[np.ndarray] = []
 
 
+def is_large(size: int) -> bool:
+    return size >= LARGE_MODEL
+
+
 def to_tensor(array: np.ndarray, name: str, large: bool) -> TensorProto:
     """`large` says that it belongs to a large model."""
     if not (large and is_worth_mapping(array.dtype, array.size)):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import helper
 
-from htpforge.model.weights import LARGE_MODEL, to_tensor
+from htpforge.model.weights import is_large, to_tensor
 from htpforge.paddle.builder import Builder, Node, Value, type_proto
 
 
@@ -24,7 +24,7 @@ def write_model(
         results.append(value)
     nodes, used = _live_nodes(g.nodes, results)
 
-    large = sum(value.data.nbytes for value in used if value and value.data is not None) >= LARGE_MODEL
+    large = is_large(sum(value.data.nbytes for value in used if value and value.data is not None))
     opsets = [helper.make_opsetid("", g.opset)]
     model = onnx.ModelProto(
         ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets, producer_name="htpforge"
