@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from htpforge.engine.display import Display, Result
 from htpforge.engine.keys.freshness import Freshness
 from htpforge.engine.keys.lockfile import LOCK, Lock
+from htpforge.engine.keys.reads import CHANGING
 from htpforge.engine.keys.sources import NotDownloadedError
 from htpforge.engine.keys.task_key import PlacedError, TaskKey
 from htpforge.engine.store.store import NotStoredError, Record, Store
@@ -154,7 +155,7 @@ class Session:
             if self._over:
                 raise UserError("interrupted.")
             self._executor = executor = self._executor or Executor(
-                self.workspace.root, self.store, [self._repo_lock], self._prestarted
+                self.keys.sources.checker, self.store, [self._repo_lock], self._prestarted
             )
         name = key.task.name
         job, log = make_job(key, self.keys), self.workspace.log_path(name)
@@ -175,9 +176,10 @@ class Session:
                         f"{self.workspace.shown(path)} changed during the build.", "Run doit again."
                     )
 
-    def _check_inputs(self, key: TaskKey) -> None:
+    def _check_inputs(self, key: TaskKey, record: Record) -> None:
         """Refuse a result that may have been made from anything but what its key says."""
         changed = [path for path, snapshot in key.read.items() if not snapshot.still_holds(self.store.linked)]
+        changed += [r[5:] for r, state in record.reads.items() if r.startswith("file ") and state == CHANGING]
         for need in (fact[6:] for fact in key.facts if fact.startswith("needs ")):
             if self.artifacts.faults(self.plan.tasks[need], self.keys.done[need].outputs):
                 changed.append(self.plan.tasks[need].folder)
@@ -199,8 +201,8 @@ class Session:
             name: self.store.add(Path(file)) if file else self.store.add_stream(io.BytesIO())
             for name, file in key.frozen.items()
         }
-        record = Record(frozen, key.warnings) if frozen else self._execute(key)
-        self._check_inputs(key)
+        record = Record(frozen, key.warnings, {}) if frozen else self._execute(key)
+        self._check_inputs(key, record)
         self.store.write_record(key.digest, record, task.stage)
         self._built.add(key.digest)
         for snapshot in key.read.values():
@@ -213,6 +215,8 @@ class Session:
         """Every task that has its outputs passes here."""
         name = key.task.name
         self.keys.done[name] = record
+        if result.status != "up-to-date":  # A later task may read what this one has written.
+            self.keys.sources.checker.forget()
         self.memory.tasks[name] = {"key": key.digest, "facts": key.facts, **record._asdict()}  # type: ignore[typeddict-item]
         self.results[name] = result = result._replace(warnings=record.warnings)
         self.display.finished(name, result, self.workspace.log_path(name) if result.status == "ran" else None)

@@ -13,7 +13,7 @@ from htpforge.pipeline.files import read_json, settled_signature, signature, wri
 from htpforge.pipeline.model import PIPELINE, Plan, Task
 
 MAX_BYTES = 1 << 20
-_VERSION = 1
+_VERSION = 2
 
 
 def _read(root: Path) -> bytes:

@@ -71,14 +71,13 @@ class CodeFinder:
         self._imports: dict[Path, list[Import]] = {}
         self._own_modules: dict[str, list[tuple[Path, str]]] = {}
 
-    def of_file(self, file: str, *, packages: bool = True) -> Code:
-        """A user's file. `packages` is off for a script, which may run under another Python."""
+    def of_file(self, file: str) -> Code:
         path = Path(os.path.normpath(self.root / Path(file).expanduser()))
         self.watch(path)
-        return self._closure([(path, self._label(path))] if path.is_file() else [], path.parent, packages)
+        return self._closure([(path, self._label(path))] if path.is_file() else [], path.parent)
 
     def of_module(self, name: str) -> Code:
-        return self._closure(list(self._installed(name, follow=True)), None, True, name.partition(".")[0])
+        return self._closure(list(self._installed(name, follow=True)), None, name.partition(".")[0])
 
     def version(self, distribution: str) -> str:
         try:
@@ -147,9 +146,7 @@ class CodeFinder:
             elif entry.is_dir() and not any(entry.glob("*.py")):
                 yield from self._data(entry, f"{label}{entry.name}/")
 
-    def _closure(
-        self, pending: list[tuple[Path, str]], home: Path | None, packages: bool, own: str = ""
-    ) -> Code:
+    def _closure(self, pending: list[tuple[Path, str]], home: Path | None, own: str = "") -> Code:
         code: Code = {"files": {}, "packages": {}, "libraries": []}
         seen: set[Path] = set()
         resolved: set[tuple[str, bool]] = set()
@@ -173,11 +170,11 @@ class CodeFinder:
                     pending += self._below(file.parents[min(level, len(file.parents)) - 1], name, above)
                 elif (name, ours) not in resolved:
                     resolved.add((name, ours))
-                    pending += self._absolute(name, None if ours else home, own, code, packages, ours)
+                    pending += self._absolute(name, None if ours else home, own, code, ours)
         return code
 
     def _absolute(
-        self, name: str, home: Path | None, own: str, code: Code, packages: bool, ours: bool
+        self, name: str, home: Path | None, own: str, code: Code, ours: bool
     ) -> list[tuple[Path, str]]:
         top = name.partition(".")[0]
         for folder in dict.fromkeys([home, self.root]) if home and top != "htpforge" else ():
@@ -186,7 +183,7 @@ class CodeFinder:
             )
             if local := list(self._below(folder, name, label)):
                 return local
-        if top in sys.stdlib_module_names or not packages:
+        if top in sys.stdlib_module_names:
             return []
         if top in ("htpforge", own):
             if name not in self._own_modules:

@@ -71,7 +71,6 @@ class Task:
     paths: list[Pointer] = field(default_factory=list)  # The options of format `path`.
     functions: list[Pointer] = field(default_factory=list)  # The options of format `function`.
     command: list[Piece] = field(default_factory=list)
-    programs: list[str] = field(default_factory=list)  # Found in the command; any may be absent.
     tools: list[str] = field(default_factory=list)
     env: dict[str, str | None] = field(default_factory=dict)  # None takes the caller's value.
     code: list[str] = field(default_factory=list)  # Keys of `Plan.code`.

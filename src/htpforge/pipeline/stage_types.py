@@ -65,10 +65,14 @@ def _import_file(root: Path, file: str) -> ModuleType:
         return sys.modules[name]
     folders = list(dict.fromkeys([str(path.parent), str(root)]))
     sys.path[:] = folders + [folder for folder in sys.path if folder not in folders]
-    for neighbour in path.parent.glob("*.py"):  # Another folder's file of that name may be loaded.
-        loaded = getattr(sys.modules.get(neighbour.stem), "__file__", None) or ""
-        if Path(loaded).is_relative_to(root) and "site-packages" not in loaded and loaded != str(neighbour):
-            del sys.modules[neighbour.stem]
+    for stem, other in list(
+        sys.modules.items()
+    ):  # Another folder's file of a neighbour's name may be loaded.
+        loaded = "" if "." in stem else getattr(other, "__dict__", {}).get("__file__") or ""
+        if loaded.startswith(f"{root}{os.sep}") and "site-packages" not in loaded:
+            neighbour = path.with_name(f"{stem}.py")
+            if loaded != str(neighbour) and neighbour.exists():
+                del sys.modules[stem]
     sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(path.parent)]
     module = sys.modules[name] = ModuleType(name)
     module.__file__, module.__package__ = str(path), package

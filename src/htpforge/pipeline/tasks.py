@@ -10,7 +10,7 @@ from typing import Any
 
 from htpforge.api import Input, OptionError, Planned, StageType
 from htpforge.errors import UserError
-from htpforge.pipeline.command import parse_command, started_by
+from htpforge.pipeline.command import parse_command
 from htpforge.pipeline.document import as_text
 from htpforge.pipeline.imports import CodeFinder
 from htpforge.pipeline.model import ARTIFACTS, Plan, Task, dotted, is_url, option_at
@@ -153,14 +153,14 @@ class TaskMaker:
                     self.problems.add(
                         place, f"{dotted(pointer)} must be FILE.py:FUNCTION, not {shown(value)}."
                     )
-                elif not self._add_code(task, file, packages=True):
+                elif not self._add_code(task, file):
                     self.problems.add(place, f"{file} does not exist.", "Paths start at the repo's root.")
                 task.functions.append(pointer)
 
-    def _add_code(self, task: Task, file: str, *, packages: bool) -> bool:
-        key = f"{'function' if packages else 'script'} {file}"
+    def _add_code(self, task: Task, file: str) -> bool:
+        key = f"function {file}"
         if key not in self.plan.code:
-            self.plan.code[key] = self.finder.of_file(file, packages=packages)
+            self.plan.code[key] = self.finder.of_file(file)
         task.code.append(key)
         return bool(self.plan.code[key]["files"])
 
@@ -271,6 +271,3 @@ class TaskMaker:
         task.command = parse_command(
             as_text(draft.body["run"]), draft.scope | names, draft.at("run"), self.problems
         )
-        task.programs, scripts = started_by(task.command)
-        for script in scripts:
-            self._add_code(task, script, packages=False)

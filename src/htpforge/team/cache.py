@@ -6,13 +6,13 @@ No trouble with it is an error. Each method says whether it succeeded, and `warn
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from htpforge.engine.store.content import Listing, hash_file
-from htpforge.engine.store.store import NotStoredError, Record, Store, parse_record, remove
+from htpforge.engine.store.store import NotStoredError, Record, Store, parse_records, records_json, remove
 from htpforge.team.remote import Remote, RemoteError
 from htpforge.team.secrets import public
 from htpforge.team.settings import Settings
@@ -21,7 +21,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _TRANSFERS = 8
-_LARGEST_RECORD = 1 << 22
+_LARGEST_RECORD = 1 << 26
 _LONGEST_NAME = 255
 _LONGEST_PATH = 2048
 
@@ -100,23 +100,25 @@ class SharedCache:
             self.readable = False
         self.writable = False
 
-    def read_record(self, key: str, names: Iterable[str], task: str) -> Record | None:
-        """What a key gives, if the cache has a sound record of just these outputs."""
+    def _download_records(self, key: str) -> list[Record] | None:
         file = self.store.scratch()
         try:
             if not self._use(lambda remote: remote.download(_record_name(key), file)):
                 return None
-            try:
-                small = file.stat().st_size <= _LARGEST_RECORD
-                record = parse_record(json.loads(file.read_bytes()), key) if small else None
-            except (ValueError, RecursionError):
-                record = None
+            small = file.stat().st_size <= _LARGEST_RECORD
+            return parse_records(json.loads(file.read_bytes()), key) if small else []
+        except (ValueError, RecursionError):
+            return []
         finally:
             remove(file)
-        if record is None or record.outputs.keys() != set(names):
+
+    def read_records(self, key: str, names: Collection[str], task: str) -> list[Record]:
+        """The cache's sound records of a key that have just these outputs."""
+        found = self._download_records(key)
+        records = [record for record in found or () if record.outputs.keys() == set(names)]
+        if found is not None and not records:
             self._warn(f"The {self.name} has a damaged record of {task}. It is built anew.")
-            return None
-        return record._replace(outputs={name: record.outputs[name] for name in names})
+        return [record._replace(outputs={name: record.outputs[name] for name in names}) for record in records]
 
     def _fetch_blob(self, sha256: str) -> bool:
         with self._blob_locks[sha256]:
@@ -198,9 +200,12 @@ class SharedCache:
             remote.upload(file, _record_name(key))
             return True
 
+        earlier = self._download_records(key) if record.reads else None
         file = self.store.scratch()
         try:
-            file.write_text(json.dumps(record.as_json(key, stage)) + "\n", encoding="utf-8")
+            file.write_text(
+                json.dumps(records_json(key, stage, record, earlier or ())) + "\n", encoding="utf-8"
+            )
             return bool(self._use(send, writing=True))
         finally:
             remove(file)

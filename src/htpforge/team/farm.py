@@ -8,23 +8,26 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from htpforge.api import Progress
 from htpforge.engine.execute.executor import CutShortError, StageError
+from htpforge.engine.keys.reads import CHANGING, UNOBSERVED
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest
-from htpforge.engine.store.store import NotStoredError, Record, parse_record
+from htpforge.engine.store.store import NotStoredError, Record, parse_records
 from htpforge.errors import UserError
 from htpforge.team.cache import SharedCache
-from htpforge.team.remote_job import Packed, pack
+from htpforge.team.remote_job import Packed, is_in_repo, pack
 from htpforge.team.secrets import public, scrub
 from htpforge.team.settings import SCHEDULER
 from htpforge.team.slots import POLL, Slot, SlotPool, Worker
+from htpforge.team.toolchain import other_program
 from htpforge.team.worker import PROTOCOL, TOPIC, Reply, run_remote_job
 
 _ATTEMPTS = 3  # Workers that one task may lose: it may be what kills them.
+_ROUNDS = 12  # How often a task is started to learn which files it reads.
 
 
 class Farm:
@@ -42,6 +45,7 @@ class Farm:
         self._prefix = f"htpforge-{os.urandom(6).hex()}"
         self._serial = itertools.count()
         self._packed: dict[str, Packed] = {}
+        self._reads: dict[str, set[str]] = {}  # By stage: what its tasks are known to read.
         self._progress: dict[str, Progress] = {}
         self._refused: dict[tuple[str, str], str] = {}  # By a worker's address and a toolchain's digest.
         self._unfit: set[str] = set()  # Addresses of workers that cannot do their part.
@@ -99,15 +103,41 @@ class Farm:
             self._warn(f"The scheduler {public(self._address)} has no worker. Waiting for one.")
         return workers
 
+    def _pack(self, key: TaskKey, reads: Iterable[str]) -> Packed:
+        known = self._reads[key.task.stage] = self._reads.get(key.task.stage, set()).union(reads)
+        self._packed[key.task.name] = pack(key, self.keys, sorted(known))
+        return self._packed[key.task.name]
+
+    def _toolchain(self, key: TaskKey) -> str:
+        """A command's programs are known only once it has run, so a refusal holds for its stage alone."""
+        return digest(
+            [self._packed[key.task.name].remote_job["toolchain"], key.task.command and key.task.stage]
+        )
+
+    def _misread(self, key: TaskKey, reply: Reply) -> list[str]:
+        """What the task found there that is otherwise here. Other programs make the reply a refusal."""
+        checker, search = self.keys.sources.checker, key.env.get("PATH")
+        reads = {read: state for read, state in reply.get("reads", {}).items() if state != CHANGING}
+        checker.forget()
+        differing = list(checker.differing(reads, search))
+        programs = [read for read in differing if read.startswith("program ")]
+        if programs and not any(map(is_in_repo, differing)):
+            reply["refused"] = [other_program(r[8:], reads[r], checker.state(r, search)) for r in programs]
+            return []
+        if not differing and "failed" in reply and (UNOBSERVED in reads or "../" in str(key.task.command)):
+            return [UNOBSERVED]  # It may have missed a file that no read names.
+        return differing
+
     def slot_for(self, key: TaskKey) -> contextlib.AbstractContextManager[Slot]:
         """Wait for a worker that may run a task, or for this machine if that is where it must run."""
         task = key.task
         if self.keys.plan.stages[task.stage]["local"]:
             return self._slots.slot(self._ranks[task.name], lambda workers: None)
-        packed = self._packed[task.name] = pack(key, self.keys)
+        past = self.keys.sources.memory.tasks.get(task.name, {}).get("reads", {})
+        packed = self._pack(key, past)
         if packed.bound:
             self._warn(f"{task.stage} runs on this machine: {packed.bound}.")
-        toolchain = digest(packed.remote_job["toolchain"])
+        toolchain = self._toolchain(key)
 
         def choose(workers: list[Worker]) -> list[Worker] | None:
             if packed.bound or not self._usable or not self.cache.writable:
@@ -170,11 +200,19 @@ class Farm:
     def run(self, key: TaskKey, slot: Slot, log: Path, progress: Progress) -> Record | None:
         """As an executor would. None leaves the task to this machine, where its slot then is."""
         name, lost, resent, resend = key.task.name, [], False, False
+        rounds = 0
         while worker := slot.worker:
             packed = self._packed[name]
             if not self._upload(packed, again=resend):
                 break
             reply, resend = self._ask(worker, packed, progress), False
+            if reply and (misread := self._misread(key, reply)):
+                rounds += 1
+                if rounds < _ROUNDS and self._pack(key, misread).remote_job != packed.remote_job:
+                    continue
+                what = misread[0].partition(" ")[2]
+                self._warn(f"{key.task.stage} runs on this machine: a worker cannot be given its {what}.")
+                break
             if reply is None:
                 if self._usable:
                     lost.append(str(worker))
@@ -184,7 +222,7 @@ class Farm:
                     self._warn(f"Worker {worker} was lost while it ran {name}, which is retried.")
             elif "refused" in reply:
                 why = "; ".join(reply["refused"])
-                self._refused[worker.address, digest(packed.remote_job["toolchain"])] = f"{worker}: {why}"
+                self._refused[worker.address, self._toolchain(key)] = f"{worker}: {why}"
                 self._warn(f"Worker {worker} is refused: {why}.")
             elif "damaged" in reply and not resent:
                 self._warn(f"The {self.cache.name} has a damaged input of {name}. It is uploaded again.")
@@ -215,10 +253,9 @@ class Farm:
             if reply["cut_short"]:
                 raise CutShortError(place, message, f"{fix}\nIt ran on worker {worker}.".strip())
             if not explained:
-                where = f"It ran on worker {worker}, which has only the files that the stage declares."
-                fix = f"{fix}\n{where}".strip()
+                fix = f"{fix}\nIt ran on worker {worker}.".strip()
             raise StageError(place, message, fix, explained)
-        record = parse_record(reply["record"], key.digest)
+        record = next(iter(parse_records(reply["record"], key.digest)), None)
         if record and self.cache.fetch(record.outputs.values()):
             return record
         if self.cache.readable:

@@ -34,7 +34,7 @@ class Prefetch:
         self.keys = TaskKeys(freshness.plan, freshness.keys.sources)
         self.shared: dict[str, Record] = {}  # By task: answered by the cache, and not yet downloaded.
         self.damaged: set[str] = set()  # Keys whose blobs could not be had.
-        self._records: dict[str, Record | None] = {}
+        self._records: dict[str, list[Record]] = {}
         read = {name for task in selected for name in read_by(task, freshness.plan)}
         self._wanted = set(named) | {
             task.name
@@ -43,7 +43,7 @@ class Prefetch:
         }
 
     def _mark(self, key: str, record: Record) -> str:
-        return digest([self.cache.settings.url, key, sorted(record.outputs.items())])
+        return digest([self.cache.settings.url, key, sorted(record.outputs.items()), record.reads])
 
     def note_shared(self, key: TaskKey, record: Record) -> None:
         """Remember that the cache has these, so that a run with nothing to do need not ask it."""
@@ -54,9 +54,11 @@ class Prefetch:
 
     def record(self, key: TaskKey) -> Record | None:
         """What the cache has for a key. It is asked again about a miss, which a colleague may have filled."""
-        if key.digest not in self.damaged and not self._records.get(key.digest):
-            self._records[key.digest] = self.cache.read_record(key.digest, key.task.outputs, key.task.name)
-        if (record := self._records.get(key.digest)) is not None:
+        record = self.keys.fitting(key, self._records.get(key.digest, ()))
+        if record is None and key.digest not in self.damaged:
+            self._records[key.digest] = self.cache.read_records(key.digest, key.task.outputs, key.task.name)
+            record = self.keys.fitting(key, self._records[key.digest])
+        if record is not None:
             self.note_shared(key, record)
         return record
 

@@ -2,10 +2,12 @@
 
 import io
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from htpforge.engine.execute.job import Job, make_job
+from htpforge.engine.keys.reads import FOLDER, folder_of_read
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 from htpforge.engine.store.content import ABSENT, EMPTY_FOLDER, Snapshot, encode_listing, sha256_of
 from htpforge.engine.store.store import Store
@@ -21,6 +23,7 @@ class RemoteJob(TypedDict):
     job: Job
     files: dict[str, str]  # Path from the worker's root -> ref. `job["staged"]` comes on top.
     toolchain: Toolchain
+    layout: dict[str, str]  # Further paths, which the task only looks at: a link's target, `/` or "".
 
 
 class Packed(NamedTuple):
@@ -69,7 +72,7 @@ class _Packer:
         """The user's own files travel. What is installed must be installed there too."""
         for name in self.task.code:
             files = self.plan.code[name]["files"]
-            movable = files and not name.startswith("script ") and split_file(name)
+            movable = files and split_file(name)
             home = os.path.dirname(next(iter(files.values()))) if movable else None
             for label, path in files.items():
                 snapshot = self.sources.snapshot(path)
@@ -84,21 +87,40 @@ class _Packer:
         """Those that the repo holds travel. Gives the labels that all have among the key's tools."""
         labels = set()
         search = self.key.env.get("PATH")
-        for name in [*self.task.programs, *self.task.tools]:
+        for name in self.task.tools:
             labels.add(os.path.basename(name) if os.path.isabs(name) else name)
-            found = self.sources.program(name, search)
-            beside = found is None and name in self.task.tools
-            found = self.sources.program(f"./{name}", search) if beside else found
-            if found is None:
-                if "/" not in name:
-                    self.toolchain["programs"][name] = ABSENT
-            elif found.path in self.key.read:
+            on_path = self.sources.program(name, search)
+            if found := on_path or self.sources.program(f"./{name}", search):
                 self.seen.add(found.path)
-                if (beside or "/" in name) and not os.path.isabs(name) and self._is_inside(found.path):
+                if (not on_path or "/" in name) and not os.path.isabs(name) and self._is_inside(found.path):
                     self._send(found)
                 else:
                     self.toolchain["programs"][name] = sha256_of(found.ref)
         return labels
+
+    def _observed(self, reads: Iterable[str]) -> dict[str, str]:
+        """Send the files of these reads. Gives stand-ins for the rest, so that no unread file is uploaded."""
+        layout: dict[str, str] = {}
+        state = self.sources.checker.state
+        for read in reads:
+            kind, _, name = read.partition(" ")
+            folder = folder_of_read(read)
+            if kind in ("list", "module"):
+                entries = {
+                    os.path.normpath(f"{folder}/{n}"): "/" * n.endswith("/") for n in state(read).splitlines()
+                }
+                layout = entries | layout
+                names = [*entries, *(f"{entry}/__init__.py" for entry in entries)] if kind == "module" else []
+            elif kind == "link" and state(read):
+                layout[name], names = state(read), []
+            else:
+                names = [name] if kind in ("file", "stat") else []
+            for path in names:
+                if state(f"stat {path}") == FOLDER:
+                    layout.setdefault(path, "/")
+                elif os.path.isfile(self.workspace.root / path):
+                    self._send(self.sources.memory.hasher.snapshot(str(self.workspace.root / path)))
+        return layout
 
     def _declared_tools(self, programs: set[str]) -> None:
         known = programs.union(*(self.plan.code[name]["packages"] for name in self.task.code))
@@ -148,28 +170,38 @@ class _Packer:
             options = with_option(options, pointer, self._moved_reference(option_at(options, pointer)))
         job["known_as"][f"{_OUTSIDE}/"] = "/"
         job["code"] = [code | {"files": {}} for code in job["code"]]
-        job["uses"], job["options"], job["sources"] = self._moved_reference(job["uses"]), options, {}
+        job["uses"], job["options"] = self._moved_reference(job["uses"]), options
+        job["sources"] = {self._moved(path): ref for path, ref in job["sources"].items()} | job["sources"]
         return job
 
-    def pack(self, keys: TaskKeys) -> Packed:
+    def pack(self, keys: TaskKeys, reads: Iterable[str]) -> Packed:
         key = self.key
         for source in [*(s for found in key.sources.values() for s in found), *key.path_options]:
             self._send(source.snapshot)
         self._code()
         self._declared_tools(self._programs())
         bound = self._related()
+        layout = self._observed(read for read in reads if is_in_repo(read))
         sent = {  # A file inside a folder that is sent is sent with it.
             path: snapshot
             for path, snapshot in self.sent.items()
             if not any(str(folder) in self.sent for folder in Path(path).parents)
         }
         files = {path: snapshot.ref for path, snapshot in sent.items()}
+        layout = {path: target for path, target in layout.items() if path not in sent}
         if not self.plan.stages[self.task.stage]["uses"]:  # A command may read its needs from artifacts/.
             for need in (self.plan.tasks[name] for name in self.task.needs):
                 files |= {f"{need.folder}/{f}": keys.ref(need.name, n) for n, f in need.outputs.items()}
         job = self._job(make_job(key, keys))
-        return Packed({"job": job, "files": files, "toolchain": self.toolchain}, list(sent.values()), bound)
+        remote_job: RemoteJob = {"job": job, "files": files, "toolchain": self.toolchain, "layout": layout}
+        return Packed(remote_job, list(sent.values()), bound)
 
 
-def pack(key: TaskKey, keys: TaskKeys) -> Packed:
-    return _Packer(key, keys).pack(keys)
+def is_in_repo(read: str) -> bool:
+    kind, _, name = read.partition(" ")
+    return kind not in ("program", "unobserved") and not os.path.isabs(name) and ".." not in name.split("/")
+
+
+def pack(key: TaskKey, keys: TaskKeys, reads: Iterable[str]) -> Packed:
+    """`reads` are what the task is expected to read beyond what it declares."""
+    return _Packer(key, keys).pack(keys, reads)

@@ -83,7 +83,7 @@ class TeamSession(Session):
         """A task's record, if its outputs stay in the cache."""
         record = self.prefetch.shared.get(key.task.name)
         same = record and record.outputs and self.prefetch.keys.made[key.task.name].digest == key.digest
-        return record if same else None
+        return self.keys.fitting(key, [record]) if record and same else None
 
     def is_current(self, name: str) -> bool:
         if name not in self.prefetch.shared:

@@ -20,7 +20,7 @@ class Toolchain(TypedDict):
     host: dict[str, str]
     packages: dict[str, str]  # Distribution -> version, for all stages of the pipeline.
     code: dict[str, list[str]]  # Label of an installed file -> its path where doit runs, and its sha256.
-    programs: dict[str, str]  # A name on PATH or a path -> sha256, or `absent`.
+    programs: dict[str, str]  # Of `tools`: a name on PATH or a path -> sha256.
     declared: dict[str, str]  # What the stage type's `tools` hook gave.
 
 
@@ -74,7 +74,11 @@ def differences(wanted: Toolchain, search: str | None, hasher: Hasher) -> Iterat
         yield f"it has other code in {some(changed)}"
     for name, expected in wanted["programs"].items():
         found = sha256(os.path.expanduser(name) if "/" in name else shutil.which(name, path=search))
-        if found == ABSENT != expected:
-            yield f"it lacks {name}"
-        elif found != expected:
-            yield f"it has {name}, which this machine lacks" if expected == ABSENT else f"its {name} differs"
+        if found != expected:
+            yield other_program(name, found, expected)
+
+
+def other_program(name: str, found: str, expected: str) -> str:
+    if found == ABSENT:
+        return f"it lacks {name}"
+    return f"it has {name}, which this machine lacks" if expected == ABSENT else f"its {name} differs"

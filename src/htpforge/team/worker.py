@@ -12,16 +12,17 @@ from typing import Any
 from htpforge.api import Progress, no_progress
 from htpforge.engine.execute.executor import CutShortError, Executor, StageError
 from htpforge.engine.execute.job import Job
+from htpforge.engine.keys.reads import ReadChecker
 from htpforge.engine.store import maintenance
 from htpforge.engine.store.content import Hasher
-from htpforge.engine.store.store import NotStoredError, Store, remove
+from htpforge.engine.store.store import NotStoredError, Store, records_json, remove
 from htpforge.team.cache import SharedCache
 from htpforge.team.remote_job import RemoteJob
 from htpforge.team.secrets import scrub
 from htpforge.team.settings import Settings
 from htpforge.team.toolchain import differences
 
-PROTOCOL = 2
+PROTOCOL = 3
 TOPIC = "htpforge-progress"
 
 _POLL = 0.25
@@ -30,7 +31,7 @@ _LONGEST_LOG = 1 << 24
 _KEPT_BYTES = 4 << 30  # A thread's store is emptied when it passes this.
 
 Reply = dict[str, Any]
-"""Has one of `record`, `failed`, `os_error`, `refused`, `damaged` and `trouble`, and maybe a `log`."""
+"""Has one of `record`, `failed`, `os_error`, `refused`, `damaged` and `trouble`; maybe `log`, `reads`."""
 
 
 class _Bench:
@@ -44,11 +45,11 @@ class _Bench:
         self.hasher = Hasher(folder / "hashes.json")
         self.root.mkdir(parents=True, exist_ok=True)
         os.environ.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask sets it for itself. Stages would inherit it.
-        self.executor = Executor(self.root, self.store)
+        self.executor = Executor(ReadChecker(str(self.root), self.hasher), self.store)
 
     def stop(self) -> None:
         self.executor.close()
-        self.executor = Executor(self.root, self.store)
+        self.executor = Executor(self.executor.checker, self.store)
 
     def clear(self) -> None:
         for path in [*self.root.iterdir(), self.log]:
@@ -85,6 +86,12 @@ class _Bench:
             return {"trouble": warnings[0]} if warnings else {"damaged": True}
         for path, ref in remote_job["files"].items():
             self.store.copy_out(ref, self.root / path)
+        for path, target in sorted(remote_job["layout"].items()):
+            with contextlib.suppress(OSError):  # What is in the way shows in the task's reads.
+                place = self.root / path
+                (place if target == "/" else place.parent).mkdir(parents=True, exist_ok=True)
+                if not os.path.lexists(place):
+                    place.symlink_to(target) if target else place.touch()
         if toolchain["declared"] and (refused := list(self._declared(job, toolchain["declared"]))):
             return {"refused": refused}
         if gone.is_set():
@@ -95,12 +102,21 @@ class _Bench:
             cut_short = isinstance(error, CutShortError)
             if cut_short and error.place != "timeout":  # If the worker is going down too, that comes first.
                 gone.wait(_GRACE)
-            return {"failed": error.args, "cut_short": cut_short, "log": self._read_log()}
+            return {
+                "failed": error.args,
+                "cut_short": cut_short,
+                "reads": error.reads,
+                "log": self._read_log(),
+            }
         except OSError as error:
             return {"os_error": [error.errno, error.strerror, error.filename], "log": self._read_log()}
         if not cache.push(cache.files_of(record.outputs.values())):
             return {"trouble": warnings[0] if warnings else "Its store is damaged."}
-        return {"record": record.as_json(job["key"], ""), "log": self._read_log()}
+        return {
+            "record": records_json(job["key"], "", record),
+            "reads": record.reads,
+            "log": self._read_log(),
+        }
 
     def _read_log(self) -> bytes:
         with contextlib.suppress(OSError), open(self.log, "rb") as file:

@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING, Any
 from htpforge.api import Progress
 from htpforge.engine.execute.blas import common_kernels
 from htpforge.engine.execute.job import Job
+from htpforge.engine.execute.observed import NOT_OBSERVED, reads_of, scope_of
 from htpforge.engine.execute.shell import render
+from htpforge.engine.keys.reads import ReadChecker
 from htpforge.engine.keys.task_key import PlacedError
 from htpforge.engine.store.locks import BUILDING
-from htpforge.engine.store.store import Record, Store, remove
+from htpforge.engine.store.store import Reads, Record, Store, remove
 from htpforge.pipeline.model import folder_of
 from htpforge.pipeline.stage_types import drop_bytecode
 
@@ -44,6 +46,7 @@ class StageError(PlacedError):
     def __init__(self, place: str, message: str, fix: str = "", explained: bool = False) -> None:
         super().__init__(place, message, fix)
         self.explained = explained
+        self.reads: Reads = {}  # Up to the failure.
         self.args = (place, message, fix, explained)
 
 
@@ -123,9 +126,14 @@ class Executor:
     """Stages work in `root`. Fork servers inherit the descriptors in `held`, and their locks."""
 
     def __init__(
-        self, root: Path, store: Store, held: Iterable[int] = (), prestarted: "PrestartedServer | None" = None
+        self,
+        checker: ReadChecker,
+        store: Store,
+        held: Iterable[int] = (),
+        prestarted: "PrestartedServer | None" = None,
     ) -> None:
-        self.root = root
+        self.checker = checker
+        self.root = Path(checker.root)
         self.store = store
         self._held = list(held)
         self._prestarted = prestarted
@@ -144,7 +152,7 @@ class Executor:
                 self._idle.append(self._servers[-1])
             server = self._idle.pop()
         told = server.run(order, progress)
-        if "exit" in told:
+        if "exit" in told and "scope" in order:
             self._idle.append(server)
         return told
 
@@ -159,7 +167,7 @@ class Executor:
 
         return render(piece if isinstance(piece, str) else words(piece) for piece in job["command"])
 
-    def run(self, job: Job, log: Path, progress: Progress) -> Record:
+    def run(self, job: Job, log: Path, progress: Progress, *, observed: bool = True) -> Record:
         """Run a job, from any thread, and leave its outputs in the store and what it printed in `log`.
 
         Raises StageError, OSError, or NotStoredError if one of `job["staged"]` is not to be had.
@@ -170,6 +178,8 @@ class Executor:
         order["libraries"] = [name for code in job["code"] for name in code["libraries"] if job["uses"]]
         order["scratch"] = [str(scratch), str(work)]
         order |= {"job": job, "outputs": outputs} if job["uses"] else {"shell": self._shell(job, outputs)}
+        if observed:
+            order["scope"] = scope_of(job, self.root, self.store.folder, order.get("shell", ""))
         try:
             for folder in {scratch, log.parent, *(Path(path).parent for path in outputs.values())}:
                 os.makedirs(folder, exist_ok=True)
@@ -179,8 +189,14 @@ class Executor:
                 drop_bytecode(code)
             told = self._tell(order, progress)
             _check_space(scratch)
-            warnings = [self._familiar(text, job, scratch) for text in told.get("warnings", ())]
-            if warnings:
+            if told.get("exit") and told.get("seen", {}).get("hindered"):  # As sudo and debuggers are.
+                remove(work)
+                return self.run(job, log, progress, observed=False)
+            reads, warnings = (
+                reads_of(told.get("seen", {}), job, self.checker) if observed else ({}, [NOT_OBSERVED])
+            )
+            warnings += [self._familiar(text, job, scratch) for text in told.get("warnings", ())]
+            if warnings and told.get("exit") == 0:
                 with open(log, "a", encoding="utf-8", errors="replace") as file:
                     file.writelines(f"warning: {text}\n" for text in warnings)
             if told.get("exit") != 0:
@@ -190,7 +206,10 @@ class Executor:
                     where = f"ctx.outputs[{name!r}]" if job["uses"] else f"${{outputs.{name}}}"
                     message = f"its output {name} ({job['outputs'][name]}) was not written."
                     raise StageError(f"outputs.{name}", message, f"Write it to {where}.")
-            return Record(self.store.take(scratch, job["outputs"]), warnings)
+            return Record(self.store.take(scratch, job["outputs"]), warnings, reads)
+        except StageError as error:
+            error.reads = error.reads or reads
+            raise
         except OSError as error:
             if isinstance(error.filename, str):
                 error.filename = self._familiar(error.filename, job, scratch)

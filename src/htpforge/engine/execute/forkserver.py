@@ -18,6 +18,8 @@ from typing import Any
 
 from htpforge.allocator import keep_freed_memory
 from htpforge.engine.execute.preload import needed_now, needed_soon, preload
+from htpforge.engine.execute.python_hook import sitecustomize
+from htpforge.engine.execute.tracer import Tracer, prctl
 
 _USUAL_GC = gc.get_threshold()
 _RARE_GC = 50_000  # Imports and graph passes make many objects that last, and scanning them gains nothing.
@@ -25,13 +27,6 @@ _LONGEST_ARGUMENT = 100_000  # Linux takes 128 KiB. A command that gathers many 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def _children() -> list[int]:
@@ -43,10 +38,8 @@ def _children() -> list[int]:
     return found
 
 
-def _kill_all(group: int) -> None:
-    """Kill a stage's process group. Descendants that left it become our children as their parents die."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
+def _kill_children() -> None:
+    """Descendants that left a stage's process group become our children as their parents die."""
     with contextlib.suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
@@ -58,6 +51,7 @@ def _kill_all(group: int) -> None:
 
 class _Server:
     def __init__(self, held: list[int]) -> None:
+        self.tracer = Tracer.start()
         self.events = os.dup(1)
         os.dup2(2, 1)  # Whatever an import prints must not be taken for an event.
         self.woken, waker = os.pipe()
@@ -65,6 +59,7 @@ class _Server:
         signal.set_wakeup_fd(waker)
         for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
+        self.nothing = os.open(os.devnull, os.O_RDONLY)
         self.private = [self.woken, waker, *held]
         for descriptor in held:
             os.set_inheritable(descriptor, False)
@@ -76,43 +71,69 @@ class _Server:
                 data = data[os.write(self.events, data) :]
 
     def _start(self, order: dict[str, Any], log: int) -> int:
-        env = {name: value for name, value in (dict(os.environ) | order["env"]).items() if value is not None}
+        changes = dict(order["env"])
+        if self.tracer:
+            hook, search = os.path.dirname(sitecustomize.__file__), (os.environ | changes).get("PYTHONPATH")
+            changes |= {"PYTHONPATH": f"{hook}:{search}" if search else hook, sitecustomize.ROOT: os.getcwd()}
         if "shell" in order:
-            streams: list[Any] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-            streams += [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
             command = ["sh", "-e", "-c", order["shell"]]
             if len(os.fsencode(order["shell"])) > _LONGEST_ARGUMENT:
                 command[2:] = [f"{order['scratch'][0]}.sh"]
                 with open(command[2], "wb") as script:
                     script.write(os.fsencode(order["shell"]))
-            reset = (signal.SIGPIPE, signal.SIGXFSZ)
-            return os.posix_spawn("/bin/sh", command, env, file_actions=streams, setpgroup=0, setsigdef=reset)
-        from htpforge.engine.execute.child import run_stage
-        from htpforge.pipeline.stage_types import built_in_types
+        else:
+            from htpforge.engine.execute.child import run_stage
+            from htpforge.pipeline.stage_types import built_in_types
 
         gc.freeze()
-        if pid := os.fork():
+        if pid := self.tracer.fork(order["scope"]) if self.tracer else os.fork():
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)
             return pid
         try:
             os.setpgid(0, 0)
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            for source, target in ((self.nothing, 0), (log, 1), (log, 2)):
+                os.dup2(source, target)
+            for name, value in changes.items():
+                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if "shell" in order:
+                for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                    signal.signal(number, signal.SIG_DFL)
+                os.execv("/bin/sh", command)
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             for number in _SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
             for descriptor in self.private:
                 os.close(descriptor)
-            for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
-                os.dup2(source, target)
-            for name in order["env"]:
-                os.environ.pop(name, None)
-            os.environ.update({name: env[name] for name in order["env"] if name in env})
+            if self.tracer:
+                sitecustomize.install(os.getcwd())
             if order["job"]["uses"] not in built_in_types():  # Its cycles may hold large arrays.
                 gc.set_threshold(*_USUAL_GC)
             os._exit(run_stage(order["job"], order["outputs"], self.send))
+        except OSError as error:
+            self.send(os_error=[error.errno, error.strerror, error.filename])
         finally:
             os._exit(1)
+
+    def close(self) -> None:
+        """Later stages are not observed."""
+        if self.tracer:
+            self.tracer.close()
+            self.tracer = None
+        _kill_children()
+
+    def _finish(self, pid: int) -> dict[str, Any]:
+        """Leave nothing of a stage running, and give what it was seen to use."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        if self.tracer and (seen := self.tracer.report()):  # It has killed the rest.
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+            return seen
+        self.close()
+        return {}
 
     def _wait(self, pid: int, timeout: float | None, chores: list[str]) -> dict[str, Any] | None:
         """How the stage ended, or None if the build has gone. Meanwhile it imports `chores`."""
@@ -139,6 +160,8 @@ class _Server:
                 preload(module)
             if "log" not in order:  # There is no stage to run yet.
                 continue
+            if "scope" not in order:
+                self.close()
             try:
                 with open(order["log"], "wb") as log:
                     pid = self._start(order, log.fileno())
@@ -149,18 +172,20 @@ class _Server:
                 self.send(started=pid)
                 ending = self._wait(pid, order["timeout"], needed_soon(order["libraries"]))
             finally:
-                _kill_all(pid)
+                seen = self._finish(pid)
             if ending is None:
                 for folder in order["scratch"]:
                     shutil.rmtree(folder, ignore_errors=True)
                 return
-            self.send(**ending)
+            self.send(**ending, seen=seen)
 
 
 if __name__ == "__main__":
     os.umask(0o022)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
     keep_freed_memory()
     gc.set_threshold(_RARE_GC)
-    _Server([int(descriptor) for descriptor in sys.argv[1:]]).serve()
+    server = _Server([int(descriptor) for descriptor in sys.argv[1:]])
+    server.serve()
+    server.close()
     os._exit(0)

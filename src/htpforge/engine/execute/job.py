@@ -31,7 +31,8 @@ class Job(TypedDict):
     outputs: dict[str, str]
     work: str  # The folder that holds all of `staged`.
     staged: dict[str, str]  # Path -> ref: outputs of other tasks, to be copied there from the store.
-    sources: dict[str, str]  # Path -> ref, or `absent`: what is read in place, code and programs included.
+    sources: dict[str, str]  # Path -> ref, or `absent`: what is read in place, code and tools included.
+    needed: list[str]  # The folders in artifacts/ whose files are in the key.
     known_as: dict[str, str]  # Path -> what to call it in a message.
     code: list[Code]
     tools: dict[str, str]
@@ -84,6 +85,7 @@ def make_job(key: TaskKey, keys: TaskKeys) -> Job:
         "work": work,
         "staged": staged,
         "sources": {workspace.shown(path): snapshot.ref for path, snapshot in key.read.items()},
+        "needed": [plan.tasks[need].folder for need in task.needs if f"needs {need}" in key.facts],
         "known_as": known_as,
         "code": [plan.code[name] for name in task.code],
         "tools": key.tools,

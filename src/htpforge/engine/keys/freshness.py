@@ -1,5 +1,6 @@
 """Decides what a task needs, and why. A build and `htpforge status` both ask here."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from htpforge.engine.keys.sources import Sources
@@ -37,14 +38,14 @@ class Freshness:
         past = self.memory.tasks.get(key.task.name, {})
         if past.get("key") != key.digest:
             return None
-        record = Record(past["outputs"], past.get("warnings", []))
-        return Known(record, self.artifacts.faults(key.task, record.outputs))
+        return self._known(key, [Record(past["outputs"], past.get("warnings", []), past.get("reads", {}))])
 
     def recorded(self, key: TaskKey) -> Known | None:
-        record = self.store.read_record(key.digest)
-        if record is None or record.outputs.keys() != key.task.outputs.keys():
-            return None
-        return Known(record, self.artifacts.faults(key.task, record.outputs))
+        return self._known(key, self.store.read_records(key.digest))
+
+    def _known(self, key: TaskKey, records: Iterable[Record]) -> Known | None:
+        record = self.keys.fitting(key, records)
+        return record and Known(record, self.artifacts.faults(key.task, record.outputs))
 
     def reason(self, key: TaskKey, *, foreseen: bool = False) -> str:
         """Why a task is not up to date. With `foreseen`, its upstream has yet to run, and it may be ""."""
@@ -54,6 +55,7 @@ class Freshness:
         if past.get("redo"):
             return past["redo"]
         found = changes(past["facts"], key, self.store, foreseen=foreseen) if "facts" in past else []
+        found += self.keys.sources.checker.reasons(past.get("reads", {}), key.env.get("PATH"))
         if past.get("failed") == key.digest:
             found.append("it failed last time")
         elif "facts" not in past:

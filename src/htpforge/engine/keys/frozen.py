@@ -27,11 +27,11 @@ def folder_of(task: Task) -> str:
     return FROZEN + task.folder.removeprefix(ARTIFACTS)
 
 
-def origin(key: "TaskKey", keys: "TaskKeys") -> dict[str, Entry]:
+def origin(key: "TaskKey", keys: "TaskKeys", *, observed: bool = True) -> dict[str, Entry]:
     """What a task's outputs are made from: the task and all upstream of it."""
     found = {}
     for other in keys.plan.upstream([key.task.name]):
-        entry = keys.entry(other.name, key if other is key.task else None)
+        entry = keys.entry(other.name, key if other is key.task else None, observed=observed)
         entry |= {"options": portable(entry["options"]), "needs": sorted(entry["needs"])}
         if keys.plan.stages[other.stage]["predictable"]:
             del entry["outputs"]
@@ -57,7 +57,7 @@ def thaw(key: "TaskKey", keys: "TaskKeys") -> None:
         isinstance(outputs, dict) and isinstance(made_from, dict) and all(map(_is_entry, made_from.values()))
     ):
         raise UserError(f"{folder}/{RECORD} is missing or damaged.", fix)
-    if lines := _changes(made_from, origin(key, keys), keys):
+    if lines := _changes(made_from, origin(key, keys, observed=False), keys):
         raise UserError("\n  ".join([f"the result in {folder} is out of date:", *lines]), fix)
 
     key.facts = {fact: value for fact, value in key.facts.items() if fact.startswith(("uses", "output "))}
@@ -90,5 +90,5 @@ def _changes(old: dict[str, Entry], new: dict[str, Entry], keys: "TaskKeys") -> 
             empty = {output: ref for output, ref in entry.get("outputs", {}).items() if ref == EMPTY_FILE}
             gained = {"options": defaults, "outputs": empty}
             before = old[name] | {part: added | old[name].get(part, {}) for part, added in gained.items()}
-            lines += [f"{name}: {line}" for line in drift(before, entry, parts)]
+            lines += [f"{name}: {line}" for line in drift(before, keys.as_it_stands(before, entry), parts)]
     return lines

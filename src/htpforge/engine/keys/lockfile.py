@@ -62,7 +62,7 @@ class Lock:
 
     def _entry(self, key: TaskKey) -> Entry:
         task = key.task
-        found = self._keys.entry(task.name)
+        found = self._keys.entry(task.name, observed=self._locked is None)
         code = {fact: value for fact, value in key.facts.items() if fact.startswith("code ")}
         own = {"htpforge": __version__} if code and not task.command else {}
         entry = {
@@ -86,8 +86,14 @@ class Lock:
             raise UserError("\n  ".join([f"The pipeline has drifted from {LOCK}:", *lines]), _RENEW)
 
     def check_causes(self, key: TaskKey) -> None:
-        if self._locked is not None and (
-            lines := drift(self._locked[key.task.name], self._entry(key), CAUSES)
+        if self._locked is None:
+            return
+        locked = self._locked[key.task.name]
+        parts = [
+            part for part in CAUSES if part != "code" or not key.task.command
+        ]  # Its scripts are sources.
+        if lines := drift(
+            locked, self._keys.as_it_stands(locked, self._entry(key), key.env.get("PATH")), parts
         ):
             raise UserError("\n  ".join([f"it has drifted from {LOCK}:", *lines]), _RENEW)
 

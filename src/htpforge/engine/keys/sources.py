@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from htpforge.api import Progress
+from htpforge.engine.keys.reads import ReadChecker
 from htpforge.engine.store.content import ABSENT, Snapshot
 from htpforge.engine.store.workspace import Memory, Workspace
 from htpforge.errors import UserError, did_you_mean
@@ -35,6 +36,7 @@ class Sources:
         self.workspace = workspace
         self.memory = memory
         self._root = str(workspace.root)
+        self.checker = ReadChecker(self._root, memory.hasher)
         self._snapshots: dict[str, Snapshot] = {}
         self._programs: dict[tuple[str, str | None], str] = {}
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ from typing import Any
 from htpforge.api import OptionError, Progress, StageType
 from htpforge.engine.keys.frozen import thaw
 from htpforge.engine.keys.sources import Source, Sources
-from htpforge.engine.store.content import ABSENT, Snapshot, sha256_of
+from htpforge.engine.store.content import ABSENT, REF, Snapshot, sha256_of
 from htpforge.engine.store.store import Record
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Link, Plan, Task, dotted, option_at, with_option
 
-_KEY_VERSION = 1
+_KEY_VERSION = 2
 UNKNOWN = "unknown"
 """Stands for the outputs of a task that has yet to run, when a build is only being foreseen."""
 
@@ -46,7 +46,7 @@ def digest(value: Any) -> str:
 
 @dataclass
 class TaskKey:
-    """All that decides a task's outputs.
+    """All that a task declares. With the reads in a record, that decides its outputs.
 
     facts: by `KIND NAME`, as in `option precision`. The key is their hash; two sets of them give the reasons.
     read:  every path that the task reads in place, as it was when it was hashed.
@@ -100,6 +100,11 @@ class TaskKeys:
             key.digest = digest([_KEY_VERSION, sorted(key.facts.items())])
             self.made[task.name] = key
         return self.made[task.name]
+
+    def fitting(self, key: TaskKey, records: Iterable[Record]) -> Record | None:
+        """The first of a key's records whose reads are still so."""
+        holds, names, search = self.sources.checker.holds, key.task.outputs.keys(), key.env.get("PATH")
+        return next((r for r in records if r.outputs.keys() == names and holds(r.reads, search)), None)
 
     def ref(self, task: str, output: str) -> str:
         return self.done[task].outputs[output] if task in self.done else UNKNOWN
@@ -198,18 +203,15 @@ class TaskKeys:
             key.env[name] = found = os.environ.get(name) if value is None else value
             key.facts[f"env {name}"] = None if found is None else digest(found)  # It may be a secret.
         search = key.env.get("PATH")
-        for name in [*task.programs, *task.tools]:
-            found_tool = self.sources.program(name, search)
-            if found_tool is None and name in task.tools:
-                found_tool = self.sources.program(f"./{name}", search)
-                if found_tool is None:
-                    fix = "Install it, or correct its name."
-                    raise PlacedError("tools", f"the tool {name} is neither on PATH nor a file.", fix)
-            if found_tool is not None and (name in task.tools or not found_tool.ref.endswith("/")):
-                label = os.path.basename(name) if os.path.isabs(name) else name
-                while label in key.tools and found_tool.path not in key.read:
-                    label += "'"
-                key.tools[label] = f"sha256:{sha256_of(key.note(found_tool))}"
+        for name in task.tools:
+            found_tool = self.sources.program(name, search) or self.sources.program(f"./{name}", search)
+            if found_tool is None:
+                fix = "Install it, or correct its name."
+                raise PlacedError("tools", f"the tool {name} is neither on PATH nor a file.", fix)
+            label = os.path.basename(name) if os.path.isabs(name) else name
+            while label in key.tools and found_tool.path not in key.read:
+                label += "'"
+            key.tools[label] = f"sha256:{sha256_of(key.note(found_tool))}"
         if self.plan.stages[task.stage]["has_tools"]:
             for name, tool in self._declared_tools(task).items():
                 is_path = isinstance(tool, Path)
@@ -228,8 +230,20 @@ class TaskKeys:
                 self._tools[question] = hook(json.loads(options)) if hook else {}
         return self._tools[question]
 
-    def entry(self, name: str, key: TaskKey | None = None) -> dict[str, Any]:
-        """A task as provenance has it, once its key is made. `outputs` is empty until it is done."""
+    def as_it_stands(
+        self, old: Mapping[str, Any], new: Mapping[str, Any], search: str | None = None
+    ) -> dict[str, Any]:
+        """`new`, with the files and programs that only an `old` entry has seen, as they are now."""
+        state, found = self.sources.checker.state, dict(new)
+        for part, kind, prefix in (("sources", "file", ""), ("tools", "program", "sha256:")):
+            now = {name: sha256_of(state(f"{kind} {name}", search)) for name in old.get(part, {})}
+            found[part] = {n: prefix + ref for n, ref in now.items() if REF.fullmatch(ref)} | new.get(
+                part, {}
+            )
+        return found
+
+    def entry(self, name: str, key: TaskKey | None = None, *, observed: bool = True) -> dict[str, Any]:
+        """A task as provenance has it, once its key is made. Outputs and reads come when it is done."""
         task = self.plan.tasks[name]
         key = key or self.made.get(name) or TaskKey(task)
         options = task.options
@@ -246,6 +260,14 @@ class TaskKeys:
         everything = [*(s for found in key.sources.values() for s in found), *key.path_options]
         sources = {source.label: source.snapshot.ref for source in everything} | key.related
         sources |= {fact[7:]: ref for fact, ref in key.facts.items() if fact.startswith("code ./")}
+        tools = dict(key.tools)
+        for read, state in self.done[name].reads.items() if observed and name in self.done else ():
+            kind, _, path = read.partition(" ")
+            if REF.fullmatch(state) and not path.startswith(("/", ".git/")):  # Those differ between machines.
+                if kind == "file":
+                    sources[path] = state
+                elif kind == "program":
+                    tools[path] = f"sha256:{state}"
         return {
             "name": name,
             "stage": task.stage,
@@ -253,7 +275,7 @@ class TaskKeys:
             "uses": key.facts.get("uses", "run"),
             "needs": task.needs,
             "options": {"run": command_text(task.command)} if task.command else options,
-            "tools": dict(sorted(key.tools.items())),
+            "tools": dict(sorted(tools.items())),
             "sources": _hashes(dict(sorted(sources.items()))),
             "inputs": _hashes(inputs),
             "outputs": _hashes(self.done[name].outputs) if name in self.done else {},

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from htpforge.engine.store.content import hash_file
-from htpforge.engine.store.store import NotStoredError, Store, parse_record, remove
+from htpforge.engine.store.store import NotStoredError, Store, parse_records, remove
 from htpforge.pipeline.files import read_json
 
 _HASH = "[0-9a-f]" * 64
@@ -30,10 +30,12 @@ def blob_sizes(store: Store) -> dict[str, int]:
 
 def _record(store: Store, path: Path) -> Entry:
     record = read_json(path)
-    outputs = parsed.outputs if (parsed := parse_record(record, path.stem)) else None
+    results = parse_records(record, path.stem)
     try:
-        blobs = frozenset(sha256 for ref in (outputs or {}).values() for sha256 in store.blobs_of(ref))
-        sound = outputs is not None and all(store.blob_path(sha256).exists() for sha256 in blobs)
+        blobs = frozenset(
+            blob for one in results for ref in one.outputs.values() for blob in store.blobs_of(ref)
+        )
+        sound = bool(results) and all(store.blob_path(sha256).exists() for sha256 in blobs)
     except NotStoredError:
         blobs, sound = frozenset(), False
     return Entry(path, str(record.get("stage", "?")), path.stat().st_mtime, blobs, 0, sound)

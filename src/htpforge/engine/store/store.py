@@ -11,7 +11,7 @@ import itertools
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -36,18 +36,28 @@ Outputs = dict[str, str]
 """Output name -> ref."""
 
 
+Reads = dict[str, str]
+"""What a task was seen to read; see keys/reads.py."""
+
+_RECORDS_OF_A_KEY = 16
+
+
 class NotStoredError(Exception):
     """A blob is missing, or was damaged and has been removed."""
 
 
 class Record(NamedTuple):
-    """What a task gave."""
+    """What a task gave. A key has one for each state of the files that the task was seen to read."""
 
     outputs: Outputs
     warnings: list[str]
+    reads: Reads
 
-    def as_json(self, key: str, stage: str) -> dict[str, Any]:
-        return {"version": RECORD_VERSION, "key": key, "stage": stage, **self._asdict()}
+
+def records_json(key: str, stage: str, latest: Record, earlier: Iterable[Record] = ()) -> dict[str, Any]:
+    others = [record._asdict() for record in earlier if record.reads != latest.reads]
+    saved = {"version": RECORD_VERSION, "key": key, "stage": stage, **latest._asdict()}
+    return saved | ({"earlier": others[: _RECORDS_OF_A_KEY - 1]} if others else {})
 
 
 def warnings_in(saved: Mapping[str, Any]) -> list[str]:
@@ -57,14 +67,22 @@ def warnings_in(saved: Mapping[str, Any]) -> list[str]:
     return ["".join(char if char.isprintable() else " " for char in text) for text in texts]
 
 
-def parse_record(saved: Any, key: str) -> Record | None:
-    """None unless it is a sound record for this key."""
-    if not isinstance(saved, dict) or saved.get("version") != RECORD_VERSION or saved.get("key") != key:
+def _record(saved: Any) -> Record | None:
+    refs, reads = (saved.get("outputs"), saved.get("reads", {})) if isinstance(saved, dict) else (None, None)
+    if not (isinstance(refs, dict) and isinstance(reads, dict)):
         return None
-    refs = saved.get("outputs")
-    if isinstance(refs, dict) and all(isinstance(ref, str) and REF.fullmatch(ref) for ref in refs.values()):
-        return Record(refs, warnings_in(saved))
-    return None
+    sound = all(isinstance(text, str) for text in [*refs.values(), *reads.values()])
+    return (
+        Record(refs, warnings_in(saved), reads) if sound and all(map(REF.fullmatch, refs.values())) else None
+    )
+
+
+def parse_records(saved: Any, key: str) -> list[Record]:
+    """The sound records of this key, the latest first."""
+    if not isinstance(saved, dict) or saved.get("version") != RECORD_VERSION or saved.get("key") != key:
+        return []
+    earlier = saved["earlier"] if isinstance(saved.get("earlier"), list) else []
+    return list(filter(None, map(_record, [saved, *earlier])))
 
 
 def remove(path: str | Path) -> None:
@@ -131,11 +149,11 @@ class Store:
         os.makedirs(self._scratch, exist_ok=True)
         return self._scratch / str(next(self._serial))
 
-    def read_record(self, key: str) -> Record | None:
-        return parse_record(read_json(self.record_path(key)), key)
+    def read_records(self, key: str) -> list[Record]:
+        return parse_records(read_json(self.record_path(key)), key)
 
     def write_record(self, key: str, record: Record, stage: str) -> None:
-        write_json(self.record_path(key), record.as_json(key, stage))
+        write_json(self.record_path(key), records_json(key, stage, record, self.read_records(key)))
 
     def drop_record(self, key: str) -> None:
         self.record_path(key).unlink(missing_ok=True)

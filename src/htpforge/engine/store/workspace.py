@@ -23,6 +23,7 @@ class Past(TypedDict, total=False):
     facts: dict[str, Any]
     outputs: dict[str, str]
     warnings: list[str]
+    reads: dict[str, str]
     failed: str  # The key under which it last failed.
     redo: str  # Why it must run again, whatever the store has.
 
