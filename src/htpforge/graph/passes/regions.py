@@ -25,11 +25,7 @@ from htpforge.graph.values import (
 )
 from htpforge.model.ops import OPS, Kind
 
-_ELEMENTWISE = {op for op, row in OPS.items() if row.kind is Kind.ELEMENTWISE} - {
-    *("And", "Atan", "Ceil", "Cos", "Equal", "Floor", "Greater", "GreaterOrEqual", "IsNaN", "Less", "Mean"),
-    *("LessOrEqual", "Mish", "Mod", "Not", "Or", "PRelu", "Round", "Selu", "Sign", "Sin", "Softsign", "Sum"),
-    *("ThresholdedRelu", "Xor"),
-}
+_ELEMENTWISE = {op for op, row in OPS.items() if row.kind is Kind.ELEMENTWISE}
 _ON_LAST_AXIS = {"LayerNormalization", "LogSoftmax", "Softmax"}
 
 
