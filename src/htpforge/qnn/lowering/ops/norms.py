@@ -25,9 +25,13 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
+    """It runs in 16 bits unless its width is a multiple of 32."""
     axes = list(range(axis % len(x.shape), len(x.shape)))
     layout = arrange([x], last=axes)
     gains = [None if part is None else _over(part, x.shape[axes[0] :]) for part in (scale, shift)]
+    if prod(x.shape[axes[0] :]) % 32 and (format := g.result_format(x)).is_quantized:
+        # At 8 bits the compiler fills the gains up with whatever its memory holds, so the binary would vary.
+        x = g.activation(x, format.with_bits(16))
     return _normalize(g, "LayerNorm", x, layout, *gains, epsilon=epsilon, axes=[len(layout) - 1])
 
 
