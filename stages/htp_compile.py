@@ -22,7 +22,7 @@ from htpforge.schemas import load
     outputs={
         "context": Output("context.bin", "context"),
         "info": Output("context.json", "context"),
-        "wrapper": Output("model_ctx.onnx", "context", each=True),
+        "wrapper": Output("model_ctx.onnx", "context", each=True, refers_to=("context",)),
         "unshared": Output("context.unshared.bin", "context", when=lambda options: options["share_weights"]),
     },
     options=load("stages/htp_compile"),

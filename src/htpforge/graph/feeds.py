@@ -55,7 +55,10 @@ def _table_rows(graph: onnx.GraphProto, name: str, shapes: dict[str, list[int]])
     for node in graph.node:
         if node.op_type in _KEEPS_VALUES and node.input[0] in aliases:
             aliases.update(node.output)
-        elif node.op_type in ("Gather", "GatherElements") and node.input[1] in aliases:
+        elif node.op_type in ("Gather", "GatherElements", "ScatterElements") and node.input[1] in aliases:
             axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
             rows.append(shapes[node.input[0]][axis])
+        elif node.op_type in ("GatherND", "ScatterND") and node.input[1] in aliases:
+            start = next((attribute.i for attribute in node.attribute if attribute.name == "batch_dims"), 0)
+            rows += shapes[node.input[0]][start : start + shapes[node.input[1]][-1]]
     return min(rows, default=0)

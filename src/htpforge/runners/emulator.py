@@ -9,7 +9,7 @@ from typing import Self
 from htpforge.errors import UserError
 from htpforge.model.arrays import Feed
 from htpforge.parallel import in_order
-from htpforge.qnn.compile.compiler import compile_in
+from htpforge.qnn.compile.compiler import COMPILE_SECONDS, compile_in
 from htpforge.qnn.compile.context import (
     UNSHARED,
     Info,
@@ -77,13 +77,13 @@ class Emulator:
         return worker
 
 
-def emulate(graph: Graph, feeds: Iterable[Arrays], *, soc: str = "SM8650") -> list[Feed]:
-    """Compile a graph and run it on each feed, in one process."""
+def emulate(graph: Graph, feeds: Iterable[Arrays], *, soc: str = "SM8650", limit: float = COMPILE_SECONDS) -> list[Feed]:
+    """Compile a graph and run it on each feed, in one process. Each of those steps has `limit` seconds."""
     with Worker() as worker:
-        binary = compile_in(worker, [graph], Target.of(soc))
+        binary = compile_in(worker, [graph], Target.of(soc), limit)
         entry = _load(worker, binary, f"Graph {graph.name!r}")["graphs"][0]
         attach_sources(entry, sources_of(graph))
-        return [_run(worker, entry, feed) for feed in feeds]
+        return [_run(worker, entry, feed, limit) for feed in feeds]
 
 
 def _interface(info: Info) -> set[tuple[object, ...]]:
@@ -122,7 +122,7 @@ def _load(worker: Worker, binary: bytes, label: str) -> Info:
     return info
 
 
-def _run(worker: Worker, graph: Info, feed: Arrays) -> Feed:
+def _run(worker: Worker, graph: Info, feed: Arrays, limit: float | None = None) -> Feed:
     inputs = {port["name"]: encode(port, feed) for port in graph["inputs"]}
-    outputs = worker.call("execute", graph["name"], inputs)
+    outputs = worker.call("execute", graph["name"], inputs, limit=limit)
     return {port["source"]["name"]: decode(port, outputs[port["name"]]) for port in graph["outputs"]}

@@ -31,10 +31,10 @@ def build_binary(
         graphs = [] if is_ort else [_graph(*pair) for pair in zip(artifacts, suffixes, strict=True)]
         check_release(options, release.result())
         if is_ort:
-            binary, name, ports = compile_with_ort(_only(artifacts), worker.folder, target)
+            binary, name, ports = compile_with_ort(_only(artifacts), worker.folder, target, options["time_limit"])
             sources = {name: ports}
         else:
-            binary = compile_in(worker, graphs, target)
+            binary = compile_in(worker, graphs, target, options["time_limit"])
             sources = {graph.name: sources_of(graph) for graph in graphs}
         info = describe_binary(worker, binary, "What the compiler gave")
     confirm_target(info, target)

@@ -15,6 +15,9 @@ from htpforge.qnn.graph import Graph, Scalar, Tensor
 from htpforge.qnn.sdk.process import CRASH, LibraryError, Worker
 from htpforge.qnn.socs import Target
 
+COMPILE_SECONDS = 3600
+"""The default of htp_compile's `time_limit`."""
+
 
 def compile_graphs(
     graphs: Sequence[Graph],
@@ -30,7 +33,7 @@ def compile_graphs(
         return compile_in(worker, graphs, Target.of(soc, vtcm_mb, optimization, share_weights))
 
 
-def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes:
+def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target, limit: float = COMPILE_SECONDS) -> bytes:
     """The same in a worker that has compiled nothing yet, for callers that go on to use it."""
     names = [graph.name for graph in graphs]
     if not names or len(set(names)) < len(names):
@@ -41,7 +44,9 @@ def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes
         check_graph(graph)
         check_fits(graph, target.soc)
     try:
-        return _compile(worker, graphs, target)
+        return _compile(worker, graphs, target, limit)
+    except TimeoutError:
+        raise out_of_time(target, limit) from None
     except LibraryError as error:
         failed = next((graph for graph in graphs if graph.name == error.subject.get("graph")), None)
         if failed is None and error.function != CRASH:
@@ -51,21 +56,31 @@ def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes
             ) from None
         if failed is None and len(graphs) > 1:
             raise
-        raise _explained(error, failed or graphs[0], target, worker.folder) from None
+        raise _explained(error, failed or graphs[0], target, worker.folder, limit) from None
 
 
-def _compile(worker: Worker, graphs: Sequence[Graph], target: Target) -> bytes:
+def out_of_time(target: Target, limit: float) -> UserError:
+    lower = " or lower `optimization`" * (target.optimization > 1)
+    return UserError(
+        f"The compiler had not finished for {target.soc.name} after {limit:g} s, and was stopped.",
+        f"Raise `time_limit`{lower} on the htp_compile stage, or use smaller shapes.",
+    )
+
+
+def _compile(worker: Worker, graphs: Sequence[Graph], target: Target, limit: float) -> bytes:
     settings = target.soc.id, target.vtcm_mb, target.optimization, target.share_weights
-    return worker.call("compile", [_plain_graph(graph) for graph in graphs], *settings)
+    return worker.call("compile", [_plain_graph(graph) for graph in graphs], *settings, limit=limit)
 
 
-def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Path) -> UserError:
+def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Path, limit: float) -> UserError:
     failures = [error]  # The last one is that of the smallest part.
 
     def fails_alike(part: Graph) -> bool:
         try:
             with Worker(libraries) as worker:
-                _compile(worker, [part], target)
+                _compile(worker, [part], target, limit)
+        except TimeoutError:
+            return False
         except LibraryError as again:
             if again.function == error.function:
                 failures.append(again)
@@ -80,14 +95,16 @@ def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Pat
     if error.function in ("graphFinalize", CRASH):
         node = find_culprit(graph, fails_alike)
     what = f"graph {graph.name!r} for {target.soc.name}"
-    fix = "Try another precision or optimization level, or backend: ort."
+    fix = "Try another precision or optimization level."
     if node:
         what = f"{describe_node(node)} for {target.soc.name}, with inputs {types(node.inputs)} and outputs "
         what += types(node.outputs)
-        fix = "Try another precision for that node or backend: ort, or cut the model there with `outputs`."
+        fix = "Try another precision for that node, in calibrate's `overrides`, or cut the model there with `outputs`."
     reasons = failures[-1].reasons
     if "fit in TCM" in reasons:
-        fix = f"It does not fit in {target.vtcm_mb} MB of VTCM. Use smaller shapes, w8a8, or more VTCM."
+        fix = f"It does not fit in {target.vtcm_mb} MB of VTCM. Use smaller shapes"
+        fix += ", or w8a8" * any(tensor.dtype.bits == 16 for tensor in graph.tensors.values())
+        fix += ", or a higher vtcm_mb" * (target.vtcm_mb < target.soc.vtcm_mb) + "."
     return UserError(f"HTP refuses {what}: {reasons}", fix)
 
 

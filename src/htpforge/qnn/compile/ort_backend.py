@@ -13,7 +13,9 @@ import onnx
 from htpforge.errors import UserError, some
 from htpforge.model.io import load, load_graph, save
 from htpforge.qnn.compile import ort_compile
+from htpforge.qnn.compile.compiler import out_of_time
 from htpforge.qnn.graph import Source
+from htpforge.qnn.lowering import lower
 from htpforge.qnn.sdk.process import describe_exit, library_environment, reasons_in
 from htpforge.qnn.socs import Soc, Target
 
@@ -23,7 +25,7 @@ _MISMATCH = re.compile(r"ort_version_supported|Unable to find a valid interface"
 _NOISE = re.compile(r"File mapped weights|EPContext encryption|Some nodes were not|Rerunning with verbose")
 
 
-def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[bytes, str, dict[str, Source]]:
+def compile_with_ort(model: Path, libraries: Path, target: Target, limit: float) -> tuple[bytes, str, dict[str, Source]]:
     """The binary, its graph's name, and what each of its inputs and outputs stands for."""
     soc = target.soc
     arguments = [str(value) for value in (libraries, soc.id, target.vtcm_mb, target.optimization)]
@@ -31,15 +33,18 @@ def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[byte
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         save(load(model), folder / "model.onnx", folder / "model.data")
-        done = subprocess.run(
-            [sys.executable, "-P", ort_compile.__file__, *arguments],
-            cwd=folder,
-            env={**library_environment(libraries), "PYTHONPATH": search},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            check=False,
-        )
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", ort_compile.__file__, *arguments],
+                cwd=folder,
+                env={**library_environment(libraries), "PYTHONPATH": search},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                timeout=limit,
+            )
+        except subprocess.TimeoutExpired:
+            raise out_of_time(target, limit) from None
         lines = _LOG_PREFIX.sub("", done.stderr.decode(errors="replace")).splitlines()
         reasons = reasons_in([line for line in lines if not _NOISE.search(line)])
         if _MISMATCH.search(reasons):
@@ -52,15 +57,24 @@ def compile_with_ort(model: Path, libraries: Path, target: Target) -> tuple[byte
             raise UserError(
                 f"ONNX Runtime could not compile the model for {soc.name} "
                 f"({describe_exit(done.returncode)}):\n{reasons}",
-                "Try backend: native, or another precision.",
+                f"Try another precision{_or_native(model)}.",
             )
         result = folder / "model_ctx.onnx"
-        name, sources = _read_result(load_graph(result if result.exists() else model), soc, reasons)
+        name, sources = _read_result(load_graph(result if result.exists() else model), soc, reasons, model)
         [binary] = folder.glob("*.bin")
         return binary.read_bytes(), name, sources
 
 
-def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, dict[str, Source]]:
+def _or_native(model: Path) -> str:
+    """Advice only where it leads somewhere: the other backend's refusals send their readers here."""
+    try:
+        lower(load(model), name="trial")
+    except UserError:
+        return ""
+    return ", or backend: native"
+
+
+def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str, source: Path) -> tuple[str, dict[str, Source]]:
     """All that may stay outside the one EPContext node is quantizing inputs and dequantizing outputs."""
     graph = model.graph
     sources = {value.name: _source(value) for value in [*graph.input, *graph.output]}
@@ -77,7 +91,7 @@ def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str) -> tuple[str, d
         raise UserError(
             f"ONNX Runtime's QNN provider cannot put the whole model on the HTP of {soc.name}. It leaves "
             f"{listed or 'part of it'} on the CPU.\n{reasons}".strip(),
-            "Try backend: native or another precision, or cut the model before those nodes with `outputs`.",
+            f"Cut the model before those nodes with `outputs`, or try another precision{_or_native(source)}.",
         )
     return contexts[0].name, {
         name: source for outer, source in sources.items() for name in [outer, *_inner_names(graph, outer)]

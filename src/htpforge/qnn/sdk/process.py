@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -63,7 +64,8 @@ class Worker:
         """The libraries' QNN version, such as `2.51.0`."""
         return library.release_of(self.call("build_id"))
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any:
+        """Raises TimeoutError if no reply has begun after `limit` seconds."""
         requests, replies = self._process.stdin, self._process.stdout
         assert requests
         assert replies
@@ -73,6 +75,11 @@ class Worker:
             try:
                 pickle.dump((method, arguments), requests)
                 requests.flush()
+                waiting = select.poll()
+                waiting.register(replies, select.POLLIN)
+                if not waiting.poll(limit and min(1000 * limit, 2**31 - 1)):
+                    self._process.kill()
+                    raise TimeoutError(f"the QNN library took more than {limit:g} s")
                 status, value = pickle.load(replies)
             except (BrokenPipeError, EOFError, pickle.UnpicklingError):
                 raise self._crash(method) from None

@@ -36,6 +36,8 @@ def conv(
     With 16-bit weights, HTP has no 3-D form, and a dilated one is only as exact as with 8."""
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     count = len(window.kernel)
+    if count == 3 and isinstance(w, Constant) and w.encoding and w.encoding.bits == 16:
+        raise Unsupported("HTP has no 3-D form with 16-bit weights; give it w8a16 in calibrate's `overrides`")
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
     if count == 2 and group == x.shape[1] == w.shape[0]:
         return depthwise(g, x, kernel, b, window)
