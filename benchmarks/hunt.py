@@ -75,8 +75,15 @@ def lowered(graphs: list[RandomGraph], outputs: list[Tensor], seed: int):
 def fault_in(x: Tensor, found: np.ndarray) -> str:
     if not x.is_real:
         return "" if np.array_equal(found, x.exact) else f"{x.name} has other integers"
-    error, allowed = rms(found - x.exact), NOISE_ALLOWED * rms(x.noisy - x.exact) + ERROR_ALLOWED * rms(x.exact)
-    return "" if error <= allowed else f"{x.name} is off by {error / rms(x.exact):.0%}, of {allowed / rms(x.exact):.0%}"
+    error, allowed = (
+        rms(found - x.exact),
+        NOISE_ALLOWED * rms(x.noisy - x.exact) + ERROR_ALLOWED * rms(x.exact),
+    )
+    return (
+        ""
+        if error <= allowed
+        else f"{x.name} is off by {error / rms(x.exact):.0%}, of {allowed / rms(x.exact):.0%}"
+    )
 
 
 def verdict(graphs: list[RandomGraph], seed: int, outputs: list[Tensor] | None = None) -> str:
@@ -129,14 +136,20 @@ def show_smallest(seed: int) -> None:
     with contextlib.suppress(UserError):
         graph = lowered([g], outputs, seed)[0]
         for step in graph.nodes:
-            settings = {name: v.value if hasattr(v, "value") else v.data.tolist() for name, v in step.params.items()}
-            ports = [" ".join(_described(graph.tensors[n]) for n in side) for side in (step.inputs, step.outputs)]
+            settings = {
+                name: v.value if hasattr(v, "value") else v.data.tolist() for name, v in step.params.items()
+            }
+            ports = [
+                " ".join(_described(graph.tensors[n]) for n in side) for side in (step.inputs, step.outputs)
+            ]
             print("   ", step.type, *ports[:1], "->", *ports[1:], settings or "")
 
 
 def _described(tensor) -> str:
     grid = f"({tensor.encoding.step:.3g},{tensor.encoding.zero})" if tensor.encoding else ""
-    return f"{'const:' * (tensor.data is not None)}{tensor.dtype.numpy}{list(tensor.shape)}{grid}".replace(" ", "")
+    return f"{'const:' * (tensor.data is not None)}{tensor.dtype.numpy}{list(tensor.shape)}{grid}".replace(
+        " ", ""
+    )
 
 
 def main() -> int:

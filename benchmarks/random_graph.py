@@ -48,7 +48,9 @@ def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
 
 
-def model_of(nodes: list, inputs: dict[str, np.ndarray], outputs: list[str], constants: dict) -> onnx.ModelProto:
+def model_of(
+    nodes: list, inputs: dict[str, np.ndarray], outputs: list[str], constants: dict
+) -> onnx.ModelProto:
     given = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in inputs.items()
@@ -101,7 +103,9 @@ class RandomGraph:
 
     def real(self, shape: tuple[int, ...], low: float | None = None, high: float = 2) -> Tensor:
         if low is None:
-            low, high = self.pick((-2, 2), (-2, 2), (-1, 1), (0, 1), (-6, 3), (0.5, 3), (-0.1, 0.2), (-20, 20))
+            low, high = self.pick(
+                (-2, 2), (-2, 2), (-1, 1), (0, 1), (-6, 3), (0.5, 3), (-0.1, 0.2), (-20, 20)
+            )
         return self.input(self.weights(SAMPLES, *shape, low=low, high=high))
 
     def stepped(self, shape: tuple[int, ...], offset: float = 0.25) -> Tensor:
@@ -130,7 +134,9 @@ class RandomGraph:
             elif x is not None:
                 value = constants[names[-1]] = np.asarray(x, np.float32 if isinstance(x, float) else None)
                 is_weight = (type in _WEIGHTED or type.endswith("Normalization")) and index == 1
-                rounded = value if value.size < 5 and not is_weight else self._rounded(value, bits=8 * is_weight)
+                rounded = (
+                    value if value.size < 5 and not is_weight else self._rounded(value, bits=8 * is_weight)
+                )
                 exact[names[-1]], noisy[names[-1]] = [value] * SAMPLES, [rounded] * SAMPLES
         made = [self._name() for _ in range(outputs)]
         node = helper.make_node(type, names, made, f"{made[0]}_{type}", **attributes)

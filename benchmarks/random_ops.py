@@ -52,7 +52,9 @@ def partner(g: RandomGraph, x: Tensor, low: float | None = None, high: float = 2
     known = [t for t in [*g.inputs[:1], *g.tensors] if t.is_real and t.shape == x.shape]
     if known and low is None and g.chance(0.4):
         return g.pick(*known)
-    shape = g.pick(x.shape, (), tuple(g.pick(1, size) for size in x.shape), (1, *x.shape[1:2], 1, 1, 1)[: x.rank])
+    shape = g.pick(
+        x.shape, (), tuple(g.pick(1, size) for size in x.shape), (1, *x.shape[1:2], 1, 1, 1)[: x.rank]
+    )
     if shape and g.chance(0.4):
         return g.real(shape, low, high)
     return g.weights(*shape, low=-2 if low is None else low, high=high)
@@ -120,7 +122,9 @@ def staircase(g, x):
     if type == "Mod":
         y = g.op("Cast", g.op(type, g.integers(x.shape, -9, 9), np.int64(4)), to=TensorProto.FLOAT)
     elif type == "OneHot":
-        y = g.op(type, g.integers(x.shape[:-1], 0, x.shape[-1] - 1), np.int64(x.shape[-1]), np.float32([0, 1]))
+        y = g.op(
+            type, g.integers(x.shape[:-1], 0, x.shape[-1] - 1), np.int64(x.shape[-1]), np.float32([0, 1])
+        )
     else:
         y = g.op(type, g.stepped(x.shape))
     g.op(g.pick("Add", "Mul"), x, y)
@@ -145,7 +149,9 @@ def convolution(g, x):
     w = g.weights(*shape, *kernel) * np.float32(2 / math.sqrt(channels // group * math.prod(kernel)))
     bias = g.weights(each * group) if g.chance(0.7) else None
     dilations = [g.pick(1, 1, 1, 2)] * len(kernel)
-    g.op("ConvTranspose" if is_transposed else "Conv", x, w, bias, group=group, dilations=dilations, **settings)
+    g.op(
+        "ConvTranspose" if is_transposed else "Conv", x, w, bias, group=group, dilations=dilations, **settings
+    )
 
 
 @maker(4, (3, 4))
@@ -179,7 +185,9 @@ def product(g, x):
 def norm(g, x):
     channels = x.shape[1]
     gain, shift = g.weights(channels, low=0.5, high=1.5), g.weights(channels)
-    type = g.pick("Layer", "Layer", "Instance", "Group", "Batch", "Lp", "LRN", "Softmax", "Softmax", "LogSoftmax")
+    type = g.pick(
+        "Layer", "Layer", "Instance", "Group", "Batch", "Lp", "LRN", "Softmax", "Softmax", "LogSoftmax"
+    )
     if type == "Layer":
         g.op("LayerNormalization", x, g.weights(x.shape[-1], low=0.5, high=1.5), g.weights(x.shape[-1]))
     elif type == "Batch":
@@ -209,7 +217,9 @@ def search(g, x):
     ranks = g.random.random((SAMPLES, *x.shape)).argsort(axis + 1)
     distinct, type = g.input(np.float32(ranks - 2)), g.pick("ArgMax", "ArgMin", "TopK")
     if type == "TopK":
-        _, places = g.op(type, distinct, [g.integer(1, x.shape[axis])], axis=axis, largest=g.pick(0, 1), outputs=2)
+        _, places = g.op(
+            type, distinct, [g.integer(1, x.shape[axis])], axis=axis, largest=g.pick(0, 1), outputs=2
+        )
     else:
         places = g.op(type, distinct, axis=axis)
     g.op("GatherElements", x, places, axis=axis)
@@ -222,7 +232,10 @@ def rearrangement(g, x):
         g.op(type, x, perm=g.random.permutation(x.rank).tolist())
     elif type == "Reshape":
         factor = math.gcd(x.shape[axis], g.pick(2, 3, 4, 8))
-        parted, joined = [*x.shape[:axis], factor, -1, *x.shape[axis + 1 :]], [*x.shape[:axis], -1, *x.shape[axis + 2 :]]
+        parted, joined = (
+            [*x.shape[:axis], factor, -1, *x.shape[axis + 1 :]],
+            [*x.shape[:axis], -1, *x.shape[axis + 2 :]],
+        )
         g.op(type, x, g.pick(parted, joined, list(x.shape[::-1])))
     elif type == "Flatten":
         g.op(type, x, axis=axis)
@@ -280,7 +293,10 @@ def grown(g, x):
 
 @maker(3)
 def indexed(g, x):
-    axis, type = axis_of(g, x), g.pick("Gather", "Gather", "GatherND", "ScatterND", "ScatterElements", "Trilu")
+    axis, type = (
+        axis_of(g, x),
+        g.pick("Gather", "Gather", "GatherND", "ScatterND", "ScatterElements", "Trilu"),
+    )
     size = x.shape[axis]
 
     def places(shape: tuple[int, ...], size: int) -> object:

@@ -36,4 +36,5 @@ def samples(ctx: Context) -> None:
         progress=ctx.progress,
     )
     kind = "RANDOM samples" if written.random else "samples"
-    ctx.note(f"{len(written.calibration)} {kind} for calibration, {len(written.holdout)} held out")
+    layout = f", raw_layout: {reader.raw_layout}" * reader.has_read_raw
+    ctx.note(f"{len(written.calibration)} {kind} for calibration, {len(written.holdout)} held out{layout}")

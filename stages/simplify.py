@@ -7,15 +7,19 @@ from htpforge.schemas import load
 
 @stage(
     inputs={"model": Input("onnx", related=external_data)},
-    outputs=model_outputs("model", "model", "static_onnx"),
+    outputs=model_outputs("model", "model", "static_onnx")
+    | model_outputs("source", "source", "source_onnx", minor=True),
     options=load("stages/simplify"),
     packages=["numpy", "onnx", "onnx-ir", "onnxruntime"],
     predictable=True,
 )
 def simplify(context: Context) -> None:
-    from htpforge.graph.simplify import simplify
+    from htpforge.graph.simplify import with_reference
+    from htpforge.model.metadata import SIMPLIFIED
+    from htpforge.sources.receipt import sha256_of
 
-    options = context.options
-    model = simplify(context.inputs["model"], shapes=options["shapes"], outputs=options["outputs"])
+    model, source = with_reference(context.inputs["model"], **context.options)
     save_model(context, "model", model)
+    source.metadata_props.add(key=SIMPLIFIED, value=sha256_of(context.outputs["model"]))
+    save_model(context, "source", source)
     print(f"{len(model.graph.node)} nodes")

@@ -24,6 +24,7 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
     inputs={
         "context": Input("context"),
         "model": Input("static_onnx", many=True, related=external_data),
+        "source": Input("source_onnx", many=True, optional=True, related=external_data),
         "samples": Input("samples", many=True),
         "quantized": Input("qdq_onnx", many=True, optional=True, related=external_data),
     },
@@ -47,14 +48,20 @@ def verify(ctx: Context) -> None:
         return [each.path for each in given if all(axes.get(a, v) == v for a, v in each.axes.items())]
 
     def reference_for(axes: Mapping[str, str]) -> accuracy.Reference:
-        models, samples, quantized = (find(name, axes) for name in ("model", "samples", "quantized"))
+        models, samples = find("model", axes), find("samples", axes)
         if not models or not samples:
             raise UserError(f"No float model or samples match the graph for {dict(axes)}.", "Check `needs`.")
-        return accuracy.Reference(models[0], samples[0], next(iter(quantized), None))
+        quantized, source = (next(iter(find(name, axes)), None) for name in ("quantized", "source"))
+        return accuracy.Reference(models[0], samples[0], quantized, source)
 
     options, binary = ctx.options, ctx.inputs["context"]
     info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
-    limits = Thresholds(options["min_sqnr_db"], options.get("min_top1_agreement"), options.get("min_metric"))
+    limits = Thresholds(
+        options["min_sqnr_db"],
+        options.get("min_top1_agreement"),
+        options.get("min_metric"),
+        float(options.get("min_part_sqnr_db", options["min_sqnr_db"])),
+    )
     with Emulator(binary, info, sdk=options.get("sdk")) as runner:
         result = accuracy.verify(
             runner,

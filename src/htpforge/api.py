@@ -55,6 +55,7 @@ class Output:
     when: given the options, says whether the stage writes it at all.
     refers_to: other outputs that this file names, such as a model's weights. They lie beside it wherever it
           is an input, but are not among that input's `files`.
+    minor: `{stage: NAME}` without an `output` never means this one.
 
     `{name}` in `file` stands for the pipeline's name.
     """
@@ -64,6 +65,7 @@ class Output:
     each: bool = False
     when: Callable[[Options], bool] | None = None
     refers_to: tuple[str, ...] = ()
+    minor: bool = False
 
 
 @dataclass(frozen=True)

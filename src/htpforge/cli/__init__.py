@@ -28,6 +28,13 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    try:
+        return _main(argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _main(argv: list[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:] if argv is None else argv
@@ -49,6 +56,4 @@ def main(argv: list[str] | None = None) -> int:
         sys.stderr.close()
     except OSError as error:
         print(f"{error.filename or args.command}: {error.strerror or error}.", file=sys.stderr)
-    except KeyboardInterrupt:
-        return 130
     return 1

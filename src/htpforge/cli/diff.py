@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from htpforge.release.differences import differences
+from htpforge.release.differences import NOT_COMPARED, differences
 from htpforge.release.reading import read_manifest
 
 
@@ -24,5 +24,5 @@ def run(args: argparse.Namespace) -> int:
     elif same := [
         topic.lower() for topic in ("Interface", "Size", "Accuracy", "Tools") if topic not in found
     ]:
-        print(f"Unchanged: {', '.join(same)}.")
+        print(f"Unchanged{' in what was compared' * (NOT_COMPARED in found)}: {', '.join(same)}.")
     return int(args.exit_code and bool(found))

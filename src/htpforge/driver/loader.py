@@ -15,7 +15,7 @@ from doit.cmd_base import TaskLoader2
 from doit.reporter import ZeroReporter
 
 from htpforge.errors import UserError
-from htpforge.pipeline.files import write_json
+from htpforge.pipeline.files import read_json, write_json
 
 if TYPE_CHECKING:
     from htpforge.engine.execute.prestart import PrestartedServer
@@ -25,6 +25,15 @@ _REFUSED = {
     "strace": "`doit strace` cannot follow stages. Run `strace -f doit` instead.",
     "reset-dep": "`doit reset-dep` would pass stale files off as current. Run doit instead.",
 }
+
+
+def _quiet_on_interrupt(kind: type[BaseException], *details: Any, show: Any = sys.excepthook) -> None:
+    """For a Ctrl-C that comes while doit is still setting up, outside any code of ours."""
+    if kind is not KeyboardInterrupt:
+        show(kind, *details)
+
+
+sys.excepthook = _quiet_on_interrupt
 
 
 class _Reporter(ZeroReporter):
@@ -119,7 +128,7 @@ class Loader(TaskLoader2):
             report = self.workspace.root / LAST_RUN
             if command == "run" and report.exists():  # It must not pass for the report of this run.
                 with contextlib.suppress(OSError):
-                    write_json(report, {"version": 1, "tasks": {}})
+                    write_json(report, read_json(report) | {"version": 1, "tasks": {}})
             raise
         doit_tasks = cmd.dep_manager = DoitTasks(self.workspace, self.plan)
         if command in ("run", "clean", "forget"):

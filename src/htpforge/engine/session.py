@@ -19,7 +19,7 @@ from htpforge.engine.keys.task_key import PlacedError, TaskKey
 from htpforge.engine.store.store import NotStoredError, Record, Store
 from htpforge.engine.store.workspace import Workspace
 from htpforge.errors import UserError
-from htpforge.pipeline.files import sweep_partials, write_json
+from htpforge.pipeline.files import read_json, sweep_partials, write_json
 from htpforge.pipeline.model import ARTIFACTS, Plan, Task
 
 if TYPE_CHECKING:
@@ -70,8 +70,7 @@ class Session:
         self.artifacts.tidy()
         for written in (LAST_RUN, LOCK):
             sweep_partials(self.workspace.root / written)
-        for folder in self.artifacts.leftovers(self.plan):
-            self.artifacts.withdraw(folder)
+        self._withdraw_leftovers()
         for name in [name for name in self.memory.tasks if name not in self.plan.tasks]:
             del self.memory.tasks[name]
         try:
@@ -86,6 +85,17 @@ class Session:
                 self.lock.update(selected, self.display.warn)
                 self.memory.save()
                 self._report(selected, time.monotonic() - started)
+
+    def _withdraw_leftovers(self) -> None:
+        """artifacts/ itself says which of its folders are ours, and does so before any of them is written."""
+        path = self.workspace.root / LAST_RUN
+        last = read_json(path)
+        known = [*self.memory.tasks, *(name for part in ("stages", "tasks") for name in last.get(part) or ())]
+        for folder in self.artifacts.leftovers(self.plan, known):
+            self.artifacts.withdraw(folder)
+        if last.get("stages") != list(self.plan.stages):
+            with contextlib.suppress(OSError):
+                write_json(path, {"version": 1, "tasks": {}, "stages": list(self.plan.stages)})
 
     def is_current(self, name: str) -> bool:
         """Whether there is nothing to do for a task. Any trouble is left for `build` to report."""
@@ -284,7 +294,8 @@ class Session:
         }
         path = self.workspace.root / LAST_RUN
         try:
-            write_json(path, {"version": 1, "tasks": tasks}, indent=1 if len(tasks) < 100 else None)
+            report = {"version": 1, "tasks": tasks, "stages": list(self.plan.stages)}
+            write_json(path, report, indent=1 if len(tasks) < 100 else None)
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.unlink(path)

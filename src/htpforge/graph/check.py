@@ -93,9 +93,12 @@ def _run(model: onnx.ModelProto, names: list[str], feed: Feed) -> dict[str, np.n
         session = cpu_session(model)
     finally:
         del outputs[count:]
-    # The source may have inputs that it reads only the shape of.
-    unused = [value for value in model.graph.input if value.name not in feed]
-    return dict(zip(names, session.run(names, {**feed, **{v.name: _zeros(v) for v in unused}}), strict=True))
+    return dict(zip(names, session.run(names, feed | unused_inputs(model, feed)), strict=True))
+
+
+def unused_inputs(source: onnx.ModelProto, used: Collection[str]) -> Feed:
+    """A source may have inputs that it reads only the shape of."""
+    return {value.name: _zeros(value) for value in source.graph.input if value.name not in used}
 
 
 def _zeros(value: onnx.ValueInfoProto) -> np.ndarray:

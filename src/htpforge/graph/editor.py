@@ -28,6 +28,7 @@ class Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self.flags: set[str] = set()  # inputs that a rewrite took to hold only 0 and 1
+        self.may_take_flags = True
         self.large = any(isinstance(v.const_value, MappedTensor) for v in graph.initializers.values())
         self._from_source = set(ir.convenience.create_value_mapping(graph))
         self._taken = {node.name for node in graph} | self._from_source

@@ -1,10 +1,12 @@
 """Any ONNX model to a static one: fixed shapes, opset 21, folded constants and the exact rewrites for HTP."""
 
 import gc
+import json
 import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -20,19 +22,29 @@ from htpforge.graph.prepare import prepare
 from htpforge.graph.rewrite import rewrite
 from htpforge.graph.values import IR_VERSION, OPSET, operands
 from htpforge.model.io import load
+from htpforge.model.metadata import FLAG_INPUTS
 
 Source = Path | str | onnx.ModelProto
 _MANY_WEIGHTS = 4_000_000
 _REPORT = "This is a bug in htpforge: please report it with the model."
 
 
-def simplify(
-    source: Source, *, shapes: interface.Shapes | None = None, outputs: Sequence[str] | None = None
-) -> onnx.ModelProto:
-    """The static form of a model, checked against the model itself. `source` is left as it is.
+def simplify(source: Source, **options: Any) -> onnx.ModelProto:
+    return with_reference(source, **options)[0]
+
+
+def with_reference(
+    source: Source,
+    *,
+    shapes: interface.Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    binary_masks: bool = True,
+) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    """The static form of a model, and the model with no rewrite, which that was checked against.
 
     shapes:  sizes for the inputs that have free dimensions.
     outputs: tensors to end the graph at, in place of the model's own outputs.
+    binary_masks: whether an input that masks a Softmax may be taken to hold only 0 and 1.
     """
 
     def read() -> tuple[ir.Model, onnx.ModelProto]:
@@ -52,8 +64,10 @@ def simplify(
     if any(map(is_quantized_operator, model.graph.all_nodes())):
         original = only_frozen()
     g = _frozen(model)
+    g.may_take_flags = binary_masks
     rewrite(g)
-    result, flags = _finish(g, metadata), g.flags
+    flags = g.flags
+    result = _finish(g, metadata | ({FLAG_INPUTS: json.dumps(sorted(flags))} if flags else {}))
     del model, g
     if sum(math.prod(tensor.dims) for tensor in result.graph.initializer) > _MANY_WEIGHTS:
         gc.collect()  # the graph is full of cycles, and holds a copy of the weights
@@ -65,12 +79,12 @@ def simplify(
         original = only_frozen()
         difference = _compare(original, result, flags)
     if difference is None:
-        return result
+        return result, original
     text = f"The rewrites for HTP are left out, because with them {difference}. {_REPORT}"
     warnings.warn(text, BuildWarning, stacklevel=2)
     result = only_frozen()
     if (difference := _compare(original, result, set())) is None:
-        return result
+        return result, original
     raise UserError(
         f"the simplified model does not compute what its source does: {difference}.",
         f"{_REPORT} Meanwhile, `outputs` can cut the graph before that tensor.",

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from htpforge.errors import UserError
 from htpforge.model import weights
 from htpforge.model.arrays import is_worth_mapping, map_file, mapped, raw
+from htpforge.sources.lfs import refuse_lfs_pointer
 
 LARGEST_FILE = 2**31 - 2**24  # of protobuf
 LARGEST_INLINE = LARGEST_FILE
@@ -21,7 +22,6 @@ LARGEST_MODEL = 16 * 2**30
 _PAGE = 4096
 _GRAPH_TAG = b"\x3a"  # field 7 of a ModelProto, with a length
 _COPY_AGAIN = "Export or download the model again."
-_LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x80\x02": "a Python pickle",
@@ -181,7 +181,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     if not data:
         raise UserError(f"{path} is empty.", _COPY_AGAIN)
-    _refuse_lfs_pointer(path, data)
+    refuse_lfs_pointer(path)
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
@@ -197,11 +197,6 @@ def _parse(path: Path) -> onnx.ModelProto:
         f"{path} is truncated, damaged or not an ONNX model ({len(data)} bytes).",
         _paddle_hint(path) or _COPY_AGAIN,
     )
-
-
-def _refuse_lfs_pointer(path: Path, start: bytes) -> None:
-    if start.startswith(_LFS_POINTER):
-        raise UserError(f"{path} is a Git LFS pointer, not the file itself.", "Run `git lfs pull`.")
 
 
 def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:
@@ -255,7 +250,7 @@ def _external_bytes(tensor: onnx.TensorProto, model: Path, files: dict[Path, np.
         ) from None
     if file not in files:
         files[file] = map_file(file)
-        _refuse_lfs_pointer(file, files[file][: len(_LFS_POINTER)].tobytes())
+        refuse_lfs_pointer(file)
     if (size := files[file].size) < offset + length:
         raise UserError(
             f"{file} is truncated: {tensor.name} ends at byte {offset + length}, the file at {size}.",

@@ -106,7 +106,8 @@ _ROWS = {
         _OTHER, (_X, _SETTING, _SETTING), channels_first=True, keeps_encoding=True, on_integers=_FIRST
     ),
     "GridSample LRN": OpFacts(channels_first=True),
-    "Einsum ScatterND": OpFacts(rearranges=True),
+    "Einsum": OpFacts(_OTHER, (_X, _WEIGHT), rearranges=True),
+    "ScatterND": OpFacts(rearranges=True),
     "ReduceMax ReduceMin TopK": OpFacts(keeps_encoding=True),
     "ArgMax ArgMin CumSum ReduceL1 ReduceL2 ReduceMean ReduceSum ReduceSumSquare": OpFacts(),
     "DequantizeLinear LogSoftmax LpNormalization OneHot QuantizeLinear Softmax": OpFacts(),

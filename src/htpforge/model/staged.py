@@ -9,9 +9,12 @@ if TYPE_CHECKING:
     import onnx
 
 
-def model_outputs(name: str, stem: str, type: str) -> dict[str, Output]:
+def model_outputs(name: str, stem: str, type: str, *, minor: bool = False) -> dict[str, Output]:
     data = f"{name}_data"
-    return {name: Output(f"{stem}.onnx", type, refers_to=(data,)), data: Output(f"{stem}.data")}
+    return {
+        name: Output(f"{stem}.onnx", type, refers_to=(data,), minor=minor),
+        data: Output(f"{stem}.data", minor=True),
+    }
 
 
 def save_model(ctx: Context, name: str, model: "onnx.ModelProto") -> None:

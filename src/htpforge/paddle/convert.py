@@ -14,6 +14,7 @@ import htpforge.paddle.ops  # noqa: F401  (registers the converters)
 from htpforge.api import OptionError
 from htpforge.errors import UserError, did_you_mean
 from htpforge.model.io import check_size
+from htpforge.model.metadata import INFERENCE_YML, MOST_CONFIG_BYTES
 from htpforge.paddle.builder import Builder, Value
 from htpforge.paddle.legacy import read_legacy
 from htpforge.paddle.locate import open_model, read_model_file
@@ -65,8 +66,9 @@ def convert(
         results = {name: values[tensor] for name, tensor in wanted.items()}
         model = write_model(g, inputs, results, keep_unused_inputs=not outputs)
         if files.config:  # The samples stage takes its preprocessing from there.
-            text = read_model_file(files.config).decode("utf-8-sig", errors="replace")
-            model.metadata_props.add(key="paddle.inference_yml", value=text)
+            with files.config.open("rb") as config:  # That stage refuses a longer one, if it needs it.
+                text = config.read(2 * MOST_CONFIG_BYTES).decode("utf-8-sig", errors="replace")
+            model.metadata_props.add(key=INFERENCE_YML, value=text)
         return model
 
 

@@ -50,8 +50,9 @@ def _needs(stages: dict[str, dict[str, Any]], broken: set[str], problems: Proble
         wanted: list[tuple[Any, str]]
         wanted = [(("needs", i), n) for i, n in enumerate([listed] if isinstance(listed, str) else listed)]
         for key, given in body.get("inputs", {}).items():
-            if isinstance(given, dict) and "stage" in given:
-                wanted.append((("inputs", key), given["stage"]))
+            for one in given if isinstance(given, list) else [given]:
+                if isinstance(one, dict) and "stage" in one:
+                    wanted.append((("inputs", key), one["stage"]))
         for place, need in wanted:
             if need not in stages:
                 fix = choices(need, stages) if problems.count < 100 else ""

@@ -218,20 +218,26 @@ class TaskMaker:
 
     def _input(self, draft: Draft, task: Task, name: str, spec: Input, given: Any) -> int:
         gathers_all = bool(draft.type and draft.type.gathers_all)
-        from_stage = isinstance(given, dict) and "stage" in given
-        if given is not None and not from_stage:
-            listed = given if isinstance(given, list) else [given]
+        listed = given if isinstance(given, list) else [] if given is None else [given]
+        staged = [one for one in listed if isinstance(one, dict) and "stage" in one]
+        if staged and len(staged) < len(listed):
+            raise UserError(
+                f"input {name} mixes the outputs of stages with paths or URLs.",
+                "Give those in an input or an option of their own, or have a stage copy them.",
+            )
+        if given is not None and not staged:
             task.sources[name] = [self._source(one, draft.at("inputs", name)) for one in listed]
             return len(listed)
         if not draft.wired:
             return 0
-        if not from_stage:
-            links = self.wiring.by_type(task, name, spec, gathers_all)
-        elif given["stage"] in draft.needs:
-            output = None if given.get("output") is None else as_text(given["output"])
-            links = self.wiring.by_name(task, draft.needs[given["stage"]], output, spec, gathers_all)
-        else:
-            raise UserError(f"input {name} cannot take its stage from a substitution.", "Write the name out.")
+        links = [] if staged else self.wiring.by_type(task, name, spec, gathers_all)
+        for one in staged:
+            if one["stage"] not in draft.needs:
+                raise UserError(
+                    f"input {name} cannot take its stage from a substitution.", "Write the name out."
+                )
+            output = None if one.get("output") is None else as_text(one["output"])
+            links += self.wiring.by_name(task, draft.needs[one["stage"]], output, spec, gathers_all)
         if links:
             task.links[name] = links
         return len(links)
@@ -250,7 +256,7 @@ class TaskMaker:
                 each = [f".{variant}" for variant in draft.gathered] if output.each else []
                 for tag in each or [""]:
                     task.outputs[name + tag], types[name + tag] = stem + tag + suffix, output.type
-                    self.wiring.referred[task.name, name + tag] = output.refers_to
+                    self.wiring.declared[task.name, name + tag] = output
         taken: dict[PurePosixPath, str] = {}
         for name, file in task.outputs.items():
             path, place = PurePosixPath(file), draft.at("outputs", name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from htpforge.api import Input
+from htpforge.api import Input, Output
 from htpforge.errors import UserError
 from htpforge.pipeline.model import Link, Task
 from htpforge.pipeline.validation import choices
@@ -12,7 +12,7 @@ class Wiring:
     def __init__(self, tasks: Mapping[str, Task]) -> None:
         self.tasks = tasks
         self.types: dict[str, dict[str, str | None]] = {}  # Task -> output -> its type.
-        self.referred: dict[tuple[str, str], tuple[str, ...]] = {}  # By task and output: its `refers_to`.
+        self.declared: dict[tuple[str, str], Output] = {}  # By task and output; not for a command's.
 
     def levels(self, names: Iterable[str]) -> Iterator[list[Task]]:
         """These tasks, then those that they need, and so on."""
@@ -37,8 +37,11 @@ class Wiring:
     def _of_type(self, producer: Task, type_: str) -> list[str]:
         return [name for name, given in self.types[producer.name].items() if given == type_]
 
+    def _output(self, producer: Task, name: str) -> Output:
+        return self.declared.get((producer.name, name)) or Output(name)
+
     def _beside(self, producer: Task, outputs: Iterable[str]) -> list[str]:
-        referred = {other for name in outputs for other in self.referred.get((producer.name, name), ())}
+        referred = {other for name in outputs for other in self._output(producer, name).refers_to}
         return [name for name in producer.outputs if name in referred]
 
     def _link(self, task: Task, producer: Task, outputs: list[str], spec: Input, named: bool) -> Link:
@@ -90,7 +93,7 @@ class Wiring:
                     chosen = self._of_type(producer, spec.type)
             else:
                 chosen = self._of_type(producer, spec.type) if spec.type else []
-                types = {n: t for n, t in types.items() if t or n not in self._beside(producer, types)}
+                types = {n: t for n, t in types.items() if not self._output(producer, n).minor}
                 if not chosen and len(types) != 1:
                     fix = f"Add output: with one of {', '.join(types)}." if types else "List it under needs."
                     raise UserError(f"{producer.stage} has {len(types)} outputs.", fix)

@@ -8,6 +8,7 @@ import onnx
 
 from htpforge.api import OptionError, Progress, no_progress
 from htpforge.errors import UserError
+from htpforge.model.metadata import RECIPE
 from htpforge.model.static import StaticModel
 from htpforge.qnn.socs import find_soc
 from htpforge.quant.core.ranges import Measured
@@ -58,7 +59,7 @@ def calibrate(
 
             result = widen_to_target(calibrator, scheme, target_sqnr_db, max_weight_bits)
         else:
-            result = calibrator.quantize(scheme)
+            result = calibrator.quantize(calibrator.with_wide_joins(scheme))
     elif precision != "auto" and (scheme.grids or scheme.ranges):
         result = Quantized.plain(Prepared(net, scheme, Measured()))
     else:
@@ -68,6 +69,7 @@ def calibrate(
         )
     quantized = to_qdq(result.net, result.grids).to_onnx()
     quantized.metadata_props.extend(model.metadata_props)
+    quantized.metadata_props.add(key=RECIPE, value=recipe)
     write_factors(quantized, result.prepared.factors)
     return quantized
 

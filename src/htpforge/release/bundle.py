@@ -138,7 +138,10 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
             "ran_on": binary.accuracy["ran_on"],
             "thresholds": binary.accuracy["thresholds"],
             "samples": measured["samples"],
-            "outputs": [{key: output[key] for key in scores} for output in measured["outputs"]],
+            "outputs": [
+                {key: output[key] for key in (*scores, "parts") if key in output}
+                for output in measured["outputs"]
+            ],
             "metric": measured["metric"],
         },
     }

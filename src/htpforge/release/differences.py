@@ -8,11 +8,13 @@ from htpforge.release import provenance, wording
 from htpforge.release.bundle import Manifest
 
 Facts = Iterator[tuple[str, Any]]
+NOT_COMPARED = "Not compared"
 
 
 def differences(old: Manifest, new: Manifest) -> dict[str, list[str]]:
     """Lines for each topic that has any. Binaries are compared where both releases have them."""
-    before, after = _graphs(old), _graphs(new)
+    renamed = _renamed(old, new)
+    before, after = _graphs(old, renamed), _graphs(new, {})
     shared = [name for name in before if name in after]
 
     def compare(facts: Callable[[Manifest], Facts]) -> list[str]:
@@ -24,11 +26,13 @@ def differences(old: Manifest, new: Manifest) -> dict[str, list[str]]:
 
     found = {
         "Release": compare(lambda manifest: ((key, manifest[key]) for key in ("name", "version"))),
-        "Binaries": [f"removed {name}" for name in before if name not in after]
+        "Binaries": [f"renamed {was} to {now}" for was, now in renamed.items()]
+        + [f"removed {name}" for name in before if name not in after]
         + [f"added {name}" for name in after if name not in before]
         + compare_graphs(_target),
         "Interface": compare_graphs(_interface),
-        "Size": list(_sizes(old, new)),
+        "Size": list(_sizes(old, new, renamed)),
+        NOT_COMPARED: [f"{name} has no counterpart" for name in before | after if name not in shared],
         "Accuracy": compare_graphs(_accuracy),
         "Files": compare(lambda manifest: ((each["path"], each["sha256"]) for each in manifest["files"])),
         "Tools": _changes(provenance.tools_in(old), provenance.tools_in(new)),
@@ -40,9 +44,33 @@ def differences(old: Manifest, new: Manifest) -> dict[str, list[str]]:
     return {topic: lines for topic, lines in found.items() if lines}
 
 
-def _graphs(manifest: Manifest) -> dict[str, tuple[wording.Entry, wording.Entry]]:
+def _renamed(old: Manifest, new: Manifest) -> dict[str, str]:
+    """A binary that only one release has is paired with the one of the other that is most like it."""
+    before, after = ({wording.label(binary): binary for binary in each["binaries"]} for each in (old, new))
+    gone, come = (
+        [name for name in before if name not in after],
+        [name for name in after if name not in before],
+    )
+    found: dict[str, str] = {}
+    for keys in (["sha256"], ["soc", "variant"], ["soc", "stage"], ["soc"]):
+        for name in list(gone):
+            old_ones, new_ones = (
+                [other for other in names if all(binaries[other][key] == before[name][key] for key in keys)]
+                for names, binaries in ((gone, before), (come, after))
+            )
+            if len(old_ones) == len(new_ones) == 1:
+                found[name] = new_ones[0]
+                gone.remove(name)
+                come.remove(new_ones[0])
+    return found
+
+
+def _graphs(manifest: Manifest, renamed: Mapping[str, str]) -> dict[str, tuple[wording.Entry, wording.Entry]]:
     return {
-        f"{wording.label(binary)} {'-'.join(graph['axes'].values())}".strip(): (binary, graph)
+        f"{renamed.get(name := wording.label(binary), name)} {'-'.join(graph['axes'].values())}".strip(): (
+            binary,
+            graph,
+        )
         for binary in manifest["binaries"]
         for graph in binary["graphs"]
     }
@@ -97,8 +125,8 @@ def _accuracy(binary: wording.Entry, graph: wording.Entry) -> Facts:
     yield "random samples", accuracy["samples"]["random"]
 
 
-def _sizes(old: Manifest, new: Manifest) -> Iterator[str]:
-    before = {wording.label(binary): binary["size"] for binary in old["binaries"]}
+def _sizes(old: Manifest, new: Manifest, renamed: Mapping[str, str]) -> Iterator[str]:
+    before = {renamed.get(name := wording.label(binary), name): binary["size"] for binary in old["binaries"]}
     for binary in new["binaries"]:
         name, now = wording.label(binary), binary["size"]
         if (then := before.get(name, now)) != now:

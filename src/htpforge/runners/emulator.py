@@ -77,7 +77,9 @@ class Emulator:
         return worker
 
 
-def emulate(graph: Graph, feeds: Iterable[Arrays], *, soc: str = "SM8650", limit: float = COMPILE_SECONDS) -> list[Feed]:
+def emulate(
+    graph: Graph, feeds: Iterable[Arrays], *, soc: str = "SM8650", limit: float = COMPILE_SECONDS
+) -> list[Feed]:
     """Compile a graph and run it on each feed, in one process. Each of those steps has `limit` seconds."""
     with Worker() as worker:
         binary = compile_in(worker, [graph], Target.of(soc), limit)

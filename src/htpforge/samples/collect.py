@@ -10,13 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
+from htpforge.api import OptionError
 from htpforge.errors import UserError
 from htpforge.model.arrays import Feed
 from htpforge.parallel import in_order, thread_count
 from htpforge.samples.inputs import ModelInput
+from htpforge.samples.layout import warn_of_other_layout
 from htpforge.samples.reader import Reader, Sample
 from htpforge.samples.store import SampleSet, evenly_spaced, write_samples
 from htpforge.sources.archives import unpacked
+
+MOST_RANDOM_BYTES = 8 * 2**30
 
 
 def collect(
@@ -68,7 +72,7 @@ def collect(
         first = calibration[0].load()  # The reader settles on its preprocessing at the first file.
         if not callable(reader.preprocess):
             calibration[0] = Sample(calibration[0].name, lambda: first)
-        return write_samples(
+        written = write_samples(
             folder,
             [wanted.name for wanted in reader.inputs],
             load(calibration, 0),
@@ -76,6 +80,11 @@ def collect(
             preprocess=reader.record,
             random=data is None,
         )
+    if reader.has_read_raw:
+        print(f"Raw files were read as {reader.raw_dtype}, with raw_layout: {reader.raw_layout}.")
+        for split_ in filter(None, (written.calibration, written.holdout)):
+            warn_of_other_layout(reader.inputs, split_, reader.raw_layout)
+    return written
 
 
 def split(samples: Sequence[Sample], fraction: float) -> tuple[list[Sample], list[Sample]]:
@@ -90,9 +99,20 @@ def split(samples: Sequence[Sample], fraction: float) -> tuple[list[Sample], lis
 def _random_samples(inputs: Sequence[ModelInput], count: int) -> list[Sample]:
     """Floats are uniform in [-1, 1). Integers are 0 or 1, which suits masks and any table's indices."""
 
+    size = count * sum(wanted.dtype.itemsize * math.prod(wanted.shape) for wanted in inputs)
+    if size > MOST_RANDOM_BYTES:
+        raise OptionError(
+            "random",
+            f"{count} random samples take {size / 2**30:.1f} GiB. The limit is {MOST_RANDOM_BYTES >> 30}.",
+            "Ask for fewer: they show only that the model compiles.",
+        )
+
     def make(seed: int) -> Feed:
         generator = np.random.default_rng(seed)
         drawn = ((wanted, generator.uniform(-1, 1, wanted.shape)) for wanted in inputs)
-        return {w.name: np.asarray(x if w.dtype.kind == "f" else x > 0, w.dtype) for w, x in drawn}
+        return {
+            w.name: np.asarray(x if w.dtype.kind == "f" and not w.is_flags else x > 0, w.dtype)
+            for w, x in drawn
+        }
 
     return [Sample(f"random {seed}", partial(make, seed)) for seed in range(count)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from htpforge.errors import UserError
 from htpforge.samples.inputs import ModelInput
@@ -118,7 +118,7 @@ def _decode(path: Path, source: str) -> Image.Image:
     """Upright, opaque and with 8 bits a channel."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as opened:
-            image = ImageOps.exif_transpose(opened)
+            image = ImageOps.exif_transpose(_with_key_color_blended(opened, path))
     except Exception as error:  # Pillow's decoders raise errors of many kinds for damaged files.
         cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UserError(f"{source}: this image cannot be read: {cause}.", "Replace or remove it.") from None
@@ -131,6 +131,24 @@ def _decode(path: Path, source: str) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
+
+
+def _with_key_color_blended(image: ImageFile.ImageFile, path: Path) -> Image.Image:
+    """Pillow does not apply the one transparent colour that a 16-bit PNG may name."""
+    key, tile = image.info.get("transparency"), image.tile
+    if key is None or not tile or tile[0][3] not in ("I;16B", "RGB;16B"):
+        return image
+    values = np.asarray(image)
+    if image.mode == "RGB":  # It has the high bytes. Read in the other order, the file gives the low ones.
+        with Image.open(path, formats=["PNG"]) as again:
+            again.tile = [again.tile[0]._replace(args="RGB;16L")]
+            values = values.astype(np.uint16) << 8 | np.asarray(again)
+    clear = (np.atleast_3d(values) == key).all(axis=2)
+    pixels = np.rint(values / 257).astype(np.uint8)
+    pixels[clear] = 255
+    blended = Image.fromarray(pixels)
+    blended.info = {name: value for name, value in image.info.items() if name != "transparency"}
+    return blended
 
 
 def _fit(image: Image.Image, steps: Preprocess, source: str) -> Image.Image:

@@ -1,27 +1,60 @@
 """Reading PaddleX's `inference.yml` as a `preprocess` map."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from htpforge.errors import UserError
+from htpforge.model.metadata import MOST_CONFIG_BYTES
 
-METADATA_KEY = "paddle.inference_yml"
-"""Where the converter leaves the file's text in the ONNX model."""
+MOST_VALUES, DEEPEST = 200_000, 40  # A recogniser's lists about 20,000 characters.
 
 _FIX = "State `preprocess` in the pipeline, as a map or a Python function."
 _NO_EFFECT = {"ToCHWImage", "Permute", "KeepKeys", "ReadImage", "PadStride"}
 Steps = dict[str, Any]
 
 
-def read_preprocess(text: str | bytes, where: str = "inference.yml") -> Steps:
-    """The target size is left out: the model's static shape decides it."""
+def read_file(path: Path) -> bytes:
+    """No more of it than it takes to refuse one that is too large."""
+    with path.open("rb") as file:
+        return file.read(MOST_CONFIG_BYTES + 1)
+
+
+def parse(text: str | bytes, where: str = "inference.yml") -> Any:
     import yaml
 
+    if len(text) > MOST_CONFIG_BYTES:
+        raise UserError(f"{where}: it is larger than the limit of {MOST_CONFIG_BYTES >> 20} MiB.", _FIX)
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        document = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except yaml.YAMLError as error:
+        _check_size(yaml.parse(text, loader), where)
+        return yaml.load(text, loader)
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where}: it is not valid YAML: {' '.join(str(error).split())}.", _FIX) from None
+
+
+def _check_size(events: Iterable[Any], where: str) -> None:
+    """Aliases count as what they stand for."""
+    import yaml
+
+    count, opened, sizes = 0, [], {}
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if count > MOST_VALUES or len(opened) > DEEPEST:
+            raise UserError(
+                f"{where}: it is past the limit of {MOST_VALUES:,} values or {DEEPEST} levels.", _FIX
+            )
+
+
+def read_preprocess(text: str | bytes, where: str = "inference.yml") -> Steps:
+    """The target size is left out: the model's static shape decides it."""
+    document = parse(text, where)
     steps: Steps = {"resize": "stretch", "color": "RGB", "scale": 1.0, "antialias": False}
     for name, arguments in _operations(document, where):
         if name in _NO_EFFECT or name.endswith("LabelEncode"):

@@ -1,5 +1,6 @@
 """What the model wants of a sample, and the check that an array is that."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,13 +9,15 @@ import numpy as np
 
 from htpforge.errors import UserError, did_you_mean
 from htpforge.model.arrays import Feed
+from htpforge.model.metadata import FLAG_INPUTS
+from htpforge.model.ops import facts
 
 if TYPE_CHECKING:
     import onnx
 
-_CHANNEL_FIRST_OPS = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"}
-_CHANNEL_FIRST_OPS |= {"BatchNormalization", "InstanceNormalization", "DepthToSpace", "SpaceToDepth"}
-_REORDERING_OPS = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "MatMul", "Gemm"}
+
+# Raw files for a model that starts with one of these are read in the model's own layout.
+_LAYOUT_UNTOLD = {"GlobalMaxPool", "GridSample", "GroupNormalization", "LRN"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class ModelInput:
     dtype: np.dtype
     shape: tuple[int, ...]
     channel_first: bool = False
+    is_flags: bool = False  # whether simplify took it to hold only 0 and 1
 
     def __str__(self) -> str:
         return f"input {self.name!r} is {self.dtype} {list(self.shape)}"
@@ -32,6 +36,7 @@ def model_inputs(model: "onnx.ModelProto") -> list[ModelInput]:
     from onnx.helper import tensor_dtype_to_np_dtype
 
     constants = {tensor.name for tensor in model.graph.initializer}
+    flags = [n for entry in model.metadata_props if entry.key == FLAG_INPUTS for n in json.loads(entry.value)]
     found = []
     for value in model.graph.input:
         if value.name in constants:
@@ -44,7 +49,11 @@ def model_inputs(model: "onnx.ModelProto") -> list[ModelInput]:
                 "Pass the model through a stage with `uses: simplify`, and give it `shapes`.",
             )
         dtype = tensor_dtype_to_np_dtype(tensor.elem_type)
-        found.append(ModelInput(value.name, dtype, shape, _is_channel_first(model.graph, value.name)))
+        found.append(
+            ModelInput(
+                value.name, dtype, shape, _is_channel_first(model.graph, value.name), value.name in flags
+            )
+        )
     return found
 
 
@@ -52,8 +61,10 @@ def _is_channel_first(graph: "onnx.GraphProto", name: str) -> bool:
     """Whether the input reaches an op that wants channels first, with its axes still in their order."""
     reached = {name}
     for node in graph.node:
-        if reached.intersection(node.input) and node.op_type not in _REORDERING_OPS:
-            if node.op_type in _CHANNEL_FIRST_OPS:
+        row = facts(node.op_type)
+        reorders = row.rearranges or node.op_type in ("Flatten", "Squeeze", "Unsqueeze", "Gather", "Gemm")
+        if reached.intersection(node.input) and not reorders:
+            if row.channels_first and node.op_type not in _LAYOUT_UNTOLD:
                 return True
             reached.update(node.output)
     return False
@@ -96,6 +107,12 @@ def _typed(source: str, array: np.ndarray, wanted: ModelInput) -> np.ndarray:
         cause = "NaN" if np.isnan(value) else f"{value}, which is out of range for {wanted.dtype},"
         raise UserError(
             f"{source}: input {wanted.name!r} holds {cause} at {index}.", "Mend or remove this sample."
+        )
+    if wanted.is_flags and (others := converted[(converted != 0) & (converted != 1)]).size:
+        raise UserError(
+            f"{source}: input {wanted.name!r} holds {others[0]:g}, but it masks a Softmax, and simplify "
+            "took it to hold only 0 and 1.",
+            "If other values are meant, set `binary_masks: false` on simplify. The logits then need fp16.",
         )
     return converted
 

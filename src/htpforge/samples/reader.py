@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.functions import function_file, function_name
 from htpforge.model.arrays import Feed
+from htpforge.model.metadata import INFERENCE_YML
 from htpforge.samples import arrays, images, inference_yml, input_list
 from htpforge.samples.inputs import ModelInput, make_feed, model_inputs
+from htpforge.sources.lfs import refuse_lfs_pointer
 from htpforge.sources.receipt import sha256_of
 
 _ARRAY_ENDINGS = {".npy", ".npz", ".raw"}
@@ -39,6 +42,7 @@ class Reader:
     raw_layout: str = "channel_last"
     raw_dtype: str = "float32"
     record: dict[str, Any] | None = field(default=None, init=False)  # what was done to the files read so far
+    has_read_raw: bool = field(default=False, init=False)
 
     @classmethod
     def for_model(
@@ -59,7 +63,7 @@ class Reader:
         if not callable(self.preprocess) and (listing := input_list.find_input_list(data)):
             lines = input_list.read_lines(listing)
             found = [
-                Sample(f"{listing.name}:{x.number}", partial(self._read_line, listing, x, data))
+                Sample(f"{listing.name}:{x.number}", partial(self._read_line, listing, x, data, shown))
                 for x in lines
             ]
         else:
@@ -85,6 +89,7 @@ class Reader:
 
     def read(self, path: Path, source: str) -> Feed:
         ending = path.suffix.lower()
+        refuse_lfs_pointer(path, source)
         found: object
         if callable(self.preprocess):
             found = self._call(self.preprocess, path, source)
@@ -107,9 +112,11 @@ class Reader:
         if isinstance(self.preprocess, Mapping):
             options, origin = self.preprocess, "pipeline"
         elif isinstance(self.preprocess, Path):
-            options = inference_yml.read_preprocess(self.preprocess.read_bytes(), str(self.preprocess))
-        elif inference_yml.METADATA_KEY in self.metadata:
-            options = inference_yml.read_preprocess(self.metadata[inference_yml.METADATA_KEY])
+            options = inference_yml.read_preprocess(
+                inference_yml.read_file(self.preprocess), str(self.preprocess)
+            )
+        elif INFERENCE_YML in self.metadata:
+            options = inference_yml.read_preprocess(self.metadata[INFERENCE_YML])
         else:
             raise UserError(
                 "The samples are images, but the model has no inference.yml to say how to prepare them.",
@@ -121,9 +128,13 @@ class Reader:
         return steps
 
     def _call(self, function: Callable[..., Any], path: Path, source: str) -> object:
-        file = Path(inspect.getfile(inspect.unwrap(function)))
-        name = f"{file.name}:{function.__name__}"
-        self.record = self.record or {"from": "function", "function": name, "sha256": sha256_of(file)}
+        file = function_file(function)
+        name = f"{file.name}:{function_name(function)}" if file else function_name(function)
+        self.record = self.record or {
+            "from": "function",
+            "function": name,
+            "sha256": file and sha256_of(file),
+        }
         shapes = {wanted.name: wanted.shape for wanted in self.inputs}
         wants_shapes = "shapes" in inspect.signature(function).parameters
         try:
@@ -137,14 +148,19 @@ class Reader:
             ) from None
 
     def _read_raw(self, path: Path, source: str, wanted: ModelInput) -> np.ndarray:
+        refuse_lfs_pointer(path, source)
+        self.has_read_raw = True
+        self.record = self.record or {
+            "from": "raw",
+            "raw_layout": self.raw_layout,
+            "raw_dtype": self.raw_dtype,
+        }
         return arrays.load_raw(path, source, wanted, layout=self.raw_layout, dtype=self.raw_dtype)
 
-    def _read_line(self, listing: Path, line: input_list.Line, data: Path) -> Feed:
-        place = f"{listing}:{line.number}"
+    def _read_line(self, listing: Path, line: input_list.Line, data: Path, shown: Path) -> Feed:
+        place = f"{shown / listing.relative_to(data)}:{line.number}"
         by_name = {wanted.name: wanted for wanted in self.inputs}
-        entries = line.entries
-        if len(by_name) == 1 < len(entries) and not any(name for name, _ in entries[1:]):
-            entries = ((entries[0][0], " ".join(word for _, word in entries)),)  # one path, with spaces
+        entries = line.joined if len(line.entries) > len(by_name) == len(line.joined) else line.entries
         names = [name or position for (name, _), position in zip(entries, by_name, strict=False)]
         if len(entries) != len(by_name) or set(names) != set(by_name):
             raise UserError(
@@ -153,7 +169,9 @@ class Reader:
             )
         found = {}
         for name, (_, written) in zip(names, entries, strict=True):
-            path = next((path for path in input_list.candidates(listing, written) if path.is_file()), None)
+            path = next(
+                (path for path in input_list.candidates(listing, written, data) if os.path.isfile(path)), None
+            )
             if path is None:
                 raise UserError(
                     f"{place}: there is no file {written}.", "Give its path relative to the list."

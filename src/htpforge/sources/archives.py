@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from htpforge.errors import UserError
+from htpforge.sources.lfs import refuse_lfs_pointer
 
 MAX_BYTES = 8 * 2**30
 MAX_MEMBERS = 200_000
@@ -49,6 +50,7 @@ def unpack(archive: Path, destination: Path, *, max_bytes: int = MAX_BYTES) -> N
     """Write an archive's plain files under `destination`."""
     is_zip = archive.name.lower().endswith(".zip")
     total = 0
+    refuse_lfs_pointer(archive)
     try:
         for count, member in enumerate(_zip_members(archive) if is_zip else _tar_members(archive), 1):
             total += member.size

@@ -6,7 +6,8 @@ import urllib.error
 import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
+from urllib.parse import quote, urlsplit
 
 from htpforge import __version__
 from htpforge.errors import UserError
@@ -42,7 +43,7 @@ def download_file(
     request = urllib.request.Request(quote(url, safe="%/:=&?~+!$,;'@()*[]"))
     request.add_header("User-Agent", f"htpforge/{__version__}")
     for name, value in (headers or {}).items():
-        request.add_unredirected_header(name, value)  # A token must not follow a redirect to another host.
+        request.add_unredirected_header(name, value)
     target.parent.mkdir(parents=True, exist_ok=True)
     for delay in (0, *RETRY_DELAYS):
         time.sleep(delay)
@@ -60,8 +61,26 @@ def download_file(
     )
 
 
+def _origin(request: urllib.request.Request) -> tuple[str, str]:
+    """From the URL: behind a proxy, `request.host` is the proxy."""
+    parts = urlsplit(request.full_url)
+    return parts.scheme, parts.netloc.lower()
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """A token follows a redirect to the same scheme, host and port, and no other."""
+
+    def redirect_request(self, request: urllib.request.Request, *answer: Any) -> Any:
+        following = super().redirect_request(request, *answer)
+        token = request.unredirected_hdrs.get("Authorization")
+        if following and token and _origin(following) == _origin(request):
+            following.add_unredirected_header("Authorization", token)
+        return following
+
+
 def _stream(request: urllib.request.Request, target: Path, progress: Progress) -> None:
-    with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response, target.open("wb") as file:
+    opener = urllib.request.build_opener(_Redirects)
+    with opener.open(request, timeout=TIMEOUT_SECONDS) as response, target.open("wb") as file:
         total = response.length or 0
         while chunk := response.read(2**20):
             file.write(chunk)

@@ -11,7 +11,9 @@ from urllib.parse import unquote, urlsplit
 from htpforge.api import Progress
 from htpforge.errors import UserError
 
-_HUB_URL = re.compile(r"hf://(?P<repo>(?:datasets/)?[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<path>/.*)?")
+_HUB_URL = re.compile(
+    r"hf://(?:models/(?=[\w.-]+/[\w.-]))?(?P<repo>(?:datasets/)?[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<path>/.*)?"
+)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from htpforge.errors import UserError, did_you_mean
 from htpforge.paddle.locate import open_model
+from htpforge.samples.inference_yml import parse
 
 Shape = list[int]  # -1 is a free dimension.
 
@@ -26,8 +25,8 @@ class Model:
     def config(self) -> Any:
         """The inference.yml, as far as it can be read."""
         try:
-            return yaml.load(self.config_text or "", getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        except yaml.YAMLError:
+            return parse(self.config_text or "")
+        except UserError:
             return None
 
 

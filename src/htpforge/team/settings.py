@@ -45,9 +45,15 @@ def read_settings(plan: Plan, root: Path) -> Settings | None:
         value = str(written.get(key, default))
         return value, f"{PIPELINE}: remote_cache.{key} cannot be {value}"
 
+    is_web = url.lower().startswith(("http://", "https://"))
     mode, fault = setting(MODE, "mode", _MODES[0])
     if (mode := mode.lower()) not in _MODES:
         raise UserError(f"{fault}.", f"Use {' or '.join(_MODES)}.")
+    if is_web and scheduler:
+        raise UserError(
+            "An http(s):// shared cache can only be read, but a farm's files travel through it.",
+            f"Set {CACHE} to a folder or an S3 URL, or {SCHEDULER}=off.",
+        )
     if scheduler and mode == "read-only":
         raise UserError(
             f"{SCHEDULER} is set, but the shared cache is read-only, and the farm's files travel through it.",
@@ -60,7 +66,7 @@ def read_settings(plan: Plan, root: Path) -> Settings | None:
         raise UserError(f"The shared cache {url} names no bucket.", "Write it as s3://BUCKET/PREFIX.")
     if "://" not in url:
         url = os.path.abspath(root / os.path.expanduser(url))
-    return Settings(url, mode == "read-write", float(timeout), scheduler)
+    return Settings(url, mode == "read-write" and not is_web, float(timeout), scheduler)
 
 
 def _unless_off(value: str) -> str:

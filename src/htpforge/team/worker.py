@@ -13,6 +13,7 @@ from htpforge.api import Progress, no_progress
 from htpforge.engine.execute.executor import CutShortError, Executor, StageError
 from htpforge.engine.execute.job import Job
 from htpforge.engine.keys.reads import ReadChecker
+from htpforge.engine.keys.task_key import PlacedError
 from htpforge.engine.store import maintenance
 from htpforge.engine.store.content import Hasher
 from htpforge.engine.store.store import NotStoredError, Store, records_json, remove
@@ -108,6 +109,8 @@ class _Bench:
                 "reads": error.reads,
                 "log": self._read_log(),
             }
+        except PlacedError as error:
+            return {"failed": [error.place, error.message, error.fix, True], "cut_short": False, "log": b""}
         except OSError as error:
             return {"os_error": [error.errno, error.strerror, error.filename], "log": self._read_log()}
         if not cache.push(cache.files_of(record.outputs.values())):

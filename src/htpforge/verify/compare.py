@@ -10,15 +10,19 @@ import onnx
 
 from htpforge.api import Progress, no_progress
 from htpforge.errors import UserError
+from htpforge.functions import function_name
+from htpforge.graph.check import unused_inputs
 from htpforge.model.arrays import Feed
+from htpforge.quant.measure.parts import Part, Parts
 from htpforge.runners.base import Runner
 from htpforge.runtime import Session, cpu_session
 from htpforge.samples.store import Split
 from htpforge.verify import previews
-from htpforge.verify.metrics import Score, score
+from htpforge.verify.metrics import DB_LIMIT, Score, score
 
 Metric = Callable[[Feed, Feed], float]
 _SHOWN_SAMPLES = 3
+_SAME_DB = 50
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,21 @@ def compare(
     model: onnx.ModelProto,
     samples: Split,
     *,
+    parts: Parts | None = None,
     metric: Metric | None = None,
     bgr: bool = False,
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
     """The `outputs`, `metric` and `worst_samples` of a graph's entry in accuracy.json."""
     scores: list[Mapping[str, Score]] = []
+    by_part = {name: dict.fromkeys(found, Score()) for name, found in (parts or {}).items()}
     measured: list[float] = []
     worst: list[_Result] = []
     for result in _run(runner, graph, model, samples):
         scores.append(result.scores)
+        for name, totals in by_part.items():
+            for part in totals:
+                totals[part] += score(part.of(result.expected[name]), part.of(result.actual[name]))
         if metric:
             measured.append(_measure(metric, result, samples.sources[result.index]))
         worst = sorted([*worst, result], key=lambda kept: kept.sqnr_db)[:_SHOWN_SAMPLES]
@@ -56,18 +65,35 @@ def compare(
     return {
         "outputs": [
             _describe_output(name, values.dtype, [each[name] for each in scores], samples)
+            | (
+                {"parts": [_describe_part(*each) for each in by_part[name].items()]}
+                if name in by_part
+                else {}
+            )
             for name, values in worst[0].expected.items()
         ],
-        "metric": {"name": metric.__name__, "value": round(float(np.mean(measured)), 6)} if metric else None,
+        "metric": {"name": function_name(metric), "value": round(float(np.mean(measured)), 6)}
+        if metric
+        else None,
         "worst_samples": [_describe_sample(result, samples, bgr) for result in worst],
     }
 
 
+def agree(one: onnx.ModelProto, other: onnx.ModelProto, samples: Split) -> bool:
+    """Whether two float models give the same outputs, but for rounding."""
+    try:
+        sessions = [(cpu_session(model), unused_inputs(model, samples.input_names)) for model in (one, other)]
+        results = [[session.run(None, feed | more) for session, more in sessions] for feed in samples]
+        return all(score(a, b).sqnr_db > _SAME_DB for pair in results for a, b in zip(*pair, strict=True))
+    except Exception:  # They take or give other tensors.
+        return False
+
+
 def _run(runner: Runner, graph: str, model: onnx.ModelProto, samples: Split) -> Iterator[_Result]:
     session, names = cpu_session(model), [output.name for output in model.graph.output]
-    results = runner.run(graph, samples)
+    results, unused = runner.run(graph, samples), unused_inputs(model, samples.input_names)
     for index, feed in enumerate(samples):
-        expected = dict(zip(names, _run_float(session, feed, samples.sources[index]), strict=True))
+        expected = dict(zip(names, _run_float(session, feed | unused, samples.sources[index]), strict=True))
         actual = next(results)
         yield _Result(index, expected, actual, {name: score(expected[name], actual[name]) for name in names})
 
@@ -91,9 +117,9 @@ def _measure(metric: Metric, result: _Result, source: str) -> float:
         value = float(metric(result.expected, result.actual))
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise UserError(f"{source}: the metric {metric.__name__} failed with {cause}", fix) from None
+        raise UserError(f"{source}: the metric {function_name(metric)} failed with {cause}", fix) from None
     if not math.isfinite(value):
-        raise UserError(f"{source}: the metric {metric.__name__} returned {value}.", fix)
+        raise UserError(f"{source}: the metric {function_name(metric)} returned {value}.", fix)
     return value
 
 
@@ -108,6 +134,17 @@ def _describe_output(name: str, dtype: np.dtype, scores: list[Score], samples: S
         "cosine": round(total.cosine, 6),
         "top1_agreement": None if agreement is None else round(agreement, 6),
         "worst_sample": {"source": samples.sources[worst], "sqnr_db": round(scores[worst].sqnr_db, 2)},
+    }
+
+
+def _describe_part(part: Part, total: Score) -> dict[str, Any]:
+    """Samples on which a part is all zero say nothing about it."""
+    sqnr_db = total.sqnr_db if total.signal else DB_LIMIT
+    return {
+        "name": str(part),
+        "axis": part.axis,
+        "channels": list(part.channels),
+        "sqnr_db": round(sqnr_db, 2),
     }
 
 

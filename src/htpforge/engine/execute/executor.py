@@ -21,6 +21,7 @@ from htpforge.engine.keys.reads import ReadChecker
 from htpforge.engine.keys.task_key import PlacedError
 from htpforge.engine.store.locks import BUILDING
 from htpforge.engine.store.store import Reads, Record, Store, remove
+from htpforge.errors import UserError
 from htpforge.pipeline.model import folder_of
 from htpforge.pipeline.stage_types import drop_bytecode
 
@@ -165,7 +166,10 @@ class Executor:
                 return [f"./{path}" if path.startswith("-") else path for path in paths]
             return [outputs[piece["output"]]] if "output" in piece else piece["words"]
 
-        return render(piece if isinstance(piece, str) else words(piece) for piece in job["command"])
+        try:
+            return render(piece if isinstance(piece, str) else words(piece) for piece in job["command"])
+        except UserError as error:
+            raise PlacedError("run", error.message, error.fix) from None
 
     def run(self, job: Job, log: Path, progress: Progress, *, observed: bool = True) -> Record:
         """Run a job, from any thread, and leave its outputs in the store and what it printed in `log`.

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from htpforge.engine.store.content import ABSENT, EMPTY_FOLDER
@@ -88,11 +89,13 @@ class Artifacts:
                     path.parent.rmdir()
         return True
 
-    def leftovers(self, plan: Plan) -> list[str]:
+    def leftovers(self, plan: Plan, known: Iterable[str]) -> list[str]:
         """The folders of tasks that the pipeline no longer has, which would look current."""
         found = []
-        for name in [name for name in self.memory.tasks if name not in plan.tasks]:
+        for name in {str(name): None for name in known if str(name) not in plan.tasks}:
             stage, _, variant = name.partition(":")
+            if "/" in name or {stage, variant or stage} & {"", ".", ".."}:  # The names come from a file.
+                continue
             if stage not in plan.stages:
                 found.append(f"{ARTIFACTS}/{stage}")
             elif variant and stage in plan.tasks and not os.path.islink(self.root / ARTIFACTS / stage):

@@ -31,7 +31,9 @@ def build_binary(
         graphs = [] if is_ort else [_graph(*pair) for pair in zip(artifacts, suffixes, strict=True)]
         check_release(options, release.result())
         if is_ort:
-            binary, name, ports = compile_with_ort(_only(artifacts), worker.folder, target, options["time_limit"])
+            binary, name, ports = compile_with_ort(
+                _only(artifacts), worker.folder, target, options["time_limit"]
+            )
             sources = {name: ports}
         else:
             binary = compile_in(worker, graphs, target, options["time_limit"])

@@ -33,7 +33,9 @@ def compile_graphs(
         return compile_in(worker, graphs, Target.of(soc, vtcm_mb, optimization, share_weights))
 
 
-def compile_in(worker: Worker, graphs: Sequence[Graph], target: Target, limit: float = COMPILE_SECONDS) -> bytes:
+def compile_in(
+    worker: Worker, graphs: Sequence[Graph], target: Target, limit: float = COMPILE_SECONDS
+) -> bytes:
     """The same in a worker that has compiled nothing yet, for callers that go on to use it."""
     names = [graph.name for graph in graphs]
     if not names or len(set(names)) < len(names):
@@ -99,7 +101,7 @@ def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Pat
     if node:
         what = f"{describe_node(node)} for {target.soc.name}, with inputs {types(node.inputs)} and outputs "
         what += types(node.outputs)
-        fix = "Try another precision for that node, in calibrate's `overrides`, or cut the model there with `outputs`."
+        fix = "Try another precision for that node in `overrides`, or cut the model there with `outputs`."
     reasons = failures[-1].reasons
     if "fit in TCM" in reasons:
         fix = f"It does not fit in {target.vtcm_mb} MB of VTCM. Use smaller shapes"

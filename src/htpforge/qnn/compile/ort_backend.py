@@ -25,7 +25,9 @@ _MISMATCH = re.compile(r"ort_version_supported|Unable to find a valid interface"
 _NOISE = re.compile(r"File mapped weights|EPContext encryption|Some nodes were not|Rerunning with verbose")
 
 
-def compile_with_ort(model: Path, libraries: Path, target: Target, limit: float) -> tuple[bytes, str, dict[str, Source]]:
+def compile_with_ort(
+    model: Path, libraries: Path, target: Target, limit: float
+) -> tuple[bytes, str, dict[str, Source]]:
     """The binary, its graph's name, and what each of its inputs and outputs stands for."""
     soc = target.soc
     arguments = [str(value) for value in (libraries, soc.id, target.vtcm_mb, target.optimization)]
@@ -74,7 +76,9 @@ def _or_native(model: Path) -> str:
     return ", or backend: native"
 
 
-def _read_result(model: onnx.ModelProto, soc: Soc, reasons: str, source: Path) -> tuple[str, dict[str, Source]]:
+def _read_result(
+    model: onnx.ModelProto, soc: Soc, reasons: str, source: Path
+) -> tuple[str, dict[str, Source]]:
     """All that may stay outside the one EPContext node is quantizing inputs and dequantizing outputs."""
     graph = model.graph
     sources = {value.name: _source(value) for value in [*graph.input, *graph.output]}

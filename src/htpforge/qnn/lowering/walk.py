@@ -9,6 +9,7 @@ from htpforge.errors import UserError, some
 from htpforge.model.static import Node, StaticModel
 from htpforge.qnn.graph import Graph
 from htpforge.qnn.lowering import boundary
+from htpforge.qnn.lowering.barriers import with_barriers
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import Unsupported
 from htpforge.qnn.lowering.fusion import fuse_biases
@@ -56,7 +57,7 @@ def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last")
             refused["output", str(reason)].append(key)
     if refused:
         raise _refusal(refused)
-    return g.draft.finish(name, inputs, outputs)
+    return with_barriers(g.draft.finish(name, inputs, outputs), g.draft.unique)
 
 
 def _in_bytes(data: np.ndarray) -> np.ndarray:

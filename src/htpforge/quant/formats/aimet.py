@@ -1,6 +1,7 @@
 """Encodings files in AIMET's formats. We write 1.0.0, which Qualcomm's converters take as overrides."""
 
 import json
+import statistics
 from typing import Any
 
 import onnx
@@ -35,9 +36,24 @@ def encodings_json(model: onnx.ModelProto, *, random_samples: bool = False) -> s
         "rescaled_tensors": sorted(read_factors(model)),
     }
     parts = ['"version": "1.0.0"', f'"producer": {json.dumps(producer)}', '"excluded_layers": []']
+    parts.append(f'"quantizer_args": {json.dumps(_quantizer_args(activations, constants))}')
     for title, entries in sections.items():
         parts.append(f'"{title}": [' + ",".join(f"\n  {json.dumps(entry)}" for entry in entries) + "\n ]")
     return "{\n " + ",\n ".join(parts) + "\n}\n"
+
+
+def _quantizer_args(activations: dict[str, Encoding], constants: dict[str, Encoding]) -> dict[str, Any]:
+    """What most tensors have. Each entry still says its own."""
+    narrow = [grid for grid in constants.values() if grid.bits < 32]
+    weights = [grid for grid in narrow if grid.signed] or narrow
+    return {
+        "activation_bitwidth": statistics.mode([grid.bits for grid in activations.values()] or [16]),
+        "dtype": "int" if activations or weights else "float",
+        "is_symmetric": any(grid.signed for grid in weights),
+        "param_bitwidth": statistics.mode([grid.bits for grid in weights] or [8 if activations else 16]),
+        "per_channel_quantization": any(grid.axis is not None for grid in weights),
+        "quant_scheme": "min_max",
+    }
 
 
 def _stays_float(net: StaticModel, name: str) -> bool:

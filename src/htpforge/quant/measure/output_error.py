@@ -9,13 +9,15 @@ import numpy as np
 from htpforge.model.arrays import Feed
 from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.run import energy
+from htpforge.quant.measure.parts import Parts, pieces
 
 RIVALS = 3  # the leading classes of a Softmax, whose logits count
 SURE = 6.0  # a Sigmoid's logit beyond which nothing changes
 
 
 class OutputError:
-    def __init__(self, net: StaticModel) -> None:
+    def __init__(self, net: StaticModel, parts: Parts | None = None) -> None:
+        self._parts = parts or {}
         self._ends: dict[str, Node | None] = {}
         floats = [name for name in net.outputs if net.is_activation(name)]
         for name in floats or [name for name in net.outputs if name in net.types]:
@@ -30,9 +32,13 @@ class OutputError:
         return net.part(net.nodes, self._ends)
 
     def energies(self, expected: Feed, actual: Feed) -> np.ndarray:
-        """The signal and the noise of each output, as [2, outputs]."""
+        """The signal and the noise of each output, or each part of one, as [2, outputs]."""
         pairs = (telling(last, expected[name], actual[name]) for name, last in self._ends.items())
-        return np.array([(energy(wanted), energy(wanted - got)) for wanted, got in pairs]).T
+        parted = (
+            zip(*(pieces(self._parts, name, values) for values in pair), strict=True)
+            for name, pair in zip(self._ends, pairs, strict=True)
+        )
+        return np.array([(energy(wanted), energy(wanted - got)) for each in parted for wanted, got in each]).T
 
 
 def telling(reader: Node | None, expected: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ from htpforge.model.arrays import Feed
 from htpforge.model.static import StaticModel
 from htpforge.quant.core.run import Walker
 from htpforge.quant.measure.output_error import OutputError, typical_share
+from htpforge.quant.measure.parts import Parts
 from htpforge.samples.store import Split
 
 Probe = tuple[int, Callable[[Feed], Feed]]
@@ -17,10 +18,14 @@ Probe = tuple[int, Callable[[Feed], Feed]]
 
 
 def noise_of(
-    net: StaticModel, probes: Mapping[str, Probe], samples: Split, progress: Progress = no_progress
+    net: StaticModel,
+    probes: Mapping[str, Probe],
+    samples: Split,
+    progress: Progress = no_progress,
+    parts: Parts | None = None,
 ) -> dict[str, float]:
     """For each probe, the noise that it alone causes, as a share of the signal of the worst output."""
-    error = OutputError(net)
+    error = OutputError(net, parts)
     walk = Walker(error.view(net))
     at: dict[int, list[str]] = {}
     for name, (index, _) in probes.items():

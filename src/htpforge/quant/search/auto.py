@@ -124,6 +124,7 @@ class _Search:
         key = frozenset(layers.items())
         if key not in self.built:
             scheme = replace(self.scheme, layers={**layers, **self.scheme.layers})
+            scheme = self.calibrator.with_wide_joins(scheme)
             candidate = self.calibrator.quantize(scheme, may_open=False)
             print(
                 f"Of {len(net.nodes)} layers, {len(wide)} with 16-bit activations and {len(heavy)} with "
@@ -136,7 +137,9 @@ class _Search:
     def estimate(self, candidate: Quantized, probes: Mapping[str, Probe], total: float) -> dict[str, float]:
         """Each probe's noise, scaled so that together they explain the noise that was really seen."""
         samples = self.validator.telling(self.scores[id(candidate)], PROBED_SAMPLES)
-        noise = noise_of(candidate.prepared.net, probes, samples, self.calibrator.progress)
+        noise = noise_of(
+            candidate.prepared.net, probes, samples, self.calibrator.progress, self.calibrator.parts
+        )
         scale = max(total, 0) / (sum(noise.values()) or math.inf)
         return {name: value * scale for name, value in noise.items()}
 

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from htpforge.api import Progress
-from htpforge.model.static import StaticModel
+from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.assign import Grids, assign
 from htpforge.quant.core.ranges import measure
 from htpforge.quant.core.run import CpuSession, decibels
-from htpforge.quant.core.scheme import Scheme
+from htpforge.quant.core.scheme import Scheme, with_activations
 from htpforge.quant.improve.biases import with_biases, with_biases_of_htp, with_means_kept
 from htpforge.quant.improve.channels import find_strands
 from htpforge.quant.improve.clipping import aligned, clipped, histograms, with_headroom
@@ -19,6 +20,7 @@ from htpforge.quant.improve.correct import correct
 from htpforge.quant.improve.equalize import Prepared, equalize
 from htpforge.quant.improve.smoothing import dense_layers, smoothed
 from htpforge.quant.measure.output_error import OutputError, typical_share
+from htpforge.quant.measure.parts import Parts, find_parts, joining_nodes
 from htpforge.quant.measure.sensitivity import noise_of
 from htpforge.quant.measure.simulate import simulated
 from htpforge.samples.store import Split, evenly_spaced
@@ -75,6 +77,21 @@ class Calibrator:
             axes = {layer.node.inputs[0]: layer.channel_axis for layer in dense_layers(net)}
             axes |= {name: channels.axis for name, channels in strands.items()}
         self.measured = measure(net, samples, axes, progress)
+
+    @cached_property
+    def parts(self) -> Parts:
+        return find_parts(self.net, self.samples)
+
+    @cached_property
+    def _joins(self) -> list[Node]:
+        return joining_nodes(self.net, self.samples, self.parts)
+
+    def with_wide_joins(self, scheme: Scheme) -> Scheme:
+        """8 bits would leave nothing of an output's smaller parts. Layers that are set stay as they are."""
+        if scheme.default.activations != 8:
+            return scheme
+        wide = {node.name: with_activations(scheme.default, 16) for node in self._joins}
+        return replace(scheme, layers={**wide, **scheme.layers})
 
     def quantize(self, scheme: Scheme, *, may_open: bool = True) -> Quantized:
         plain = Prepared(self.net, scheme, self.measured)
@@ -133,7 +150,7 @@ class Calibrator:
 
     def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:
         """The last candidate is the best as a rule, so another has to beat it by more than luck would."""
-        error = OutputError(self.net)
+        error = OutputError(self.net, self.parts)
         exact = CpuSession(error.view(self.net))
         runs = [CpuSession(simulated(error.view(each.net), each.grids)) for each in candidates.values()]
         energies = []

@@ -14,6 +14,7 @@ from htpforge.model.arrays import Feed
 from htpforge.qnn.lowering import lower
 from htpforge.quant.core.run import CpuSession, decibels, energy
 from htpforge.quant.formats.export import to_qdq
+from htpforge.quant.measure.parts import pieces
 from htpforge.quant.measure.simulate import simulated
 from htpforge.quant.search.recipes import Calibrator, Quantized
 from htpforge.runners.emulator import emulate
@@ -98,8 +99,15 @@ class Validator:
         for feed, actual in zip(feeds, results, strict=True):
             expected = self._exact(feed)
             names = [name for name, value in expected.items() if value.dtype.kind == "f"] or list(expected)
-            wanted = {name: expected[name].astype(np.float64) for name in names}
-            rows.append([(energy(value), energy(value - actual[name])) for name, value in wanted.items()])
+            wanted, got = (
+                [
+                    x.astype(np.float64)
+                    for name in names
+                    for x in pieces(self._calibrator.parts, name, each[name])
+                ]
+                for each in (expected, actual)
+            )
+            rows.append([(energy(a), energy(a - b)) for a, b in zip(wanted, got, strict=True)])
             self._calibrator.progress(label, len(rows), len(feeds))
         return np.swapaxes(rows, 1, 2)
 

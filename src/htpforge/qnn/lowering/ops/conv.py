@@ -41,6 +41,8 @@ def conv(
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
     if count == 2 and group == x.shape[1] == w.shape[0]:
         return depthwise(g, x, kernel, b, window)
+    if count == 3:  # HTP has no dilation here.
+        kernel, window = _dilated(kernel, window.dilations), replace(window, dilations=[1] * 3)
     return _ordinary(g, x, kernel, b, window, group)
 
 
@@ -63,7 +65,11 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
 def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window) -> Value:
     if x.shape[1] == 1:
         return _ordinary(g, x, kernel, b, window, 1)
-    is_strided, is_large = max(window.strides) > 1, max(window.kernel) > LARGEST_SPARSE_DEPTHWISE
+    is_strided = max(window.strides) > 1
+    if is_strided and max(window.dilations) > 1:  # HTP takes only one of them.
+        kernel = _dilated(kernel, window.dilations)
+        window = replace(window, kernel=list(kernel.shape[:2]), dilations=[1, 1])
+    is_large = max(window.kernel) > LARGEST_SPARSE_DEPTHWISE
     if window.kernel == [1, 1] and (is_strided or weighted_format(g, x, kernel).is_fixed_16):
         # HTP's kernel for one tap is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
         kernel = _embedded(kernel, [3, 3], np.s_[1:2, 1:2])
@@ -124,14 +130,14 @@ def _dilated(kernel: Value, dilations: list[int]) -> Value:
     if max(dilations) == 1:
         return kernel
     sizes = [(size - 1) * dilation + 1 for size, dilation in zip(kernel.shape, dilations, strict=False)]
-    return _embedded(kernel, sizes, np.s_[:: dilations[0], :: dilations[1]])
+    return _embedded(kernel, sizes, tuple(np.s_[::dilation] for dilation in dilations))
 
 
-def _embedded(kernel: Value, sizes: list[int], taps: tuple[slice, slice]) -> Constant:
+def _embedded(kernel: Value, sizes: list[int], taps: tuple[slice, ...]) -> Constant:
     if not isinstance(kernel, Constant):
         raise Unsupported("its weights must be constant")
     zero_point = kernel.encoding.spread(kernel.shape)[1] if kernel.encoding else 0
-    data = np.full([*sizes, *kernel.shape[2:]], zero_point, kernel.data.dtype)
+    data = np.full([*sizes, *kernel.shape[-2:]], zero_point, kernel.data.dtype)
     data[taps] = kernel.data
     return replace(kernel, data=data)
 

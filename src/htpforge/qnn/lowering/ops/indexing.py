@@ -7,7 +7,7 @@ import numpy as np
 
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, INT32, Unsupported
-from htpforge.qnn.lowering.layouts import Layout, in_order
+from htpforge.qnn.lowering.layouts import MAX_RANK, Layout, in_order
 from htpforge.qnn.lowering.ops.elementwise import binary, number, select
 from htpforge.qnn.lowering.ops.reductions import reduced
 from htpforge.qnn.lowering.ops.shapes import cut, look_up, take
@@ -74,7 +74,12 @@ def scatter_elements(
     format = g.result_format(x, updates)
     data, rows = (g.convert(part, format) if part.is_real else part for part in (x, updates))
     inputs = [data, _wrapped(g, indices, [x.shape[axis]]), rows]
-    return g.op("ScatterElements", inputs, in_order(range(len(x.shape))), format, axis=axis % len(x.shape))
+    axis, rank = axis % len(x.shape), len(x.shape)
+    if rank <= MAX_RANK:
+        return g.op("ScatterElements", inputs, in_order(range(rank)), format, axis=axis)
+    if any(indices.shape[other] != x.shape[other] for other in range(rank) if other != axis):
+        raise Unsupported(f"above rank {MAX_RANK}, its indices must span all of the other axes")
+    return g.op("ScatterElements", inputs, _around(axis, rank), format, axis=1)
 
 
 @lowers("OneHot", to="ElementWiseBinary ElementWiseSelect")
