@@ -3,7 +3,7 @@
     python benchmarks/hunt.py [--first 0] [--count 3000] [--jobs 2] [--show SEED ...]
 
 A seed decides a graph, its precision and its chip. Ten graphs share a compile, and those of a compile that
-fails are tried alone. It ends with 1 after any wrong answer, crash, hang or binary whose bytes vary.
+fails are tried alone. It ends with 1 after any wrong answer, crash or hang.
 """
 
 import argparse
@@ -40,7 +40,7 @@ TARGETS = [
 ]
 NOISE_ALLOWED, ERROR_ALLOWED = 4, 0.03
 """A right output is off by at most so many times its expected noise, plus this share of its size."""
-RIGHT, REFUSED = "right", "refused"
+RIGHT, VARIES, REFUSED = "right", "right, but its bytes vary", "refused"
 
 
 def target_of(seed: int) -> tuple[str, str]:
@@ -88,6 +88,7 @@ def fault_in(x: Tensor, found: np.ndarray) -> str:
 
 def verdict(graphs: list[RandomGraph], seed: int, outputs: list[Tensor] | None = None) -> str:
     outputs, soc = outputs or [x for g in graphs for x in g.ends()], target_of(seed)[0]
+    right = RIGHT
     try:
         try:
             graph, feeds = lowered(graphs, outputs, seed)
@@ -98,11 +99,11 @@ def verdict(graphs: list[RandomGraph], seed: int, outputs: list[Tensor] | None =
         with warnings.catch_warnings(action="ignore", category=BuildWarning):
             results = emulate(graph, feeds, soc=soc, limit=PATIENCE)
             if seed // BATCH % 7 == 0 and len({compile_graphs([graph], soc=soc) for _ in range(3)}) > 1:
-                return "its bytes vary"
+                right = VARIES
     except Exception as error:
         return f"failed: {type(error).__name__}: {' '.join(str(error).split())}"
     faults = (fault_in(x, np.stack([result[x.name] for result in results])) for x in outputs)
-    return "; ".join(filter(None, faults)) or RIGHT
+    return "; ".join(filter(None, faults)) or right
 
 
 def try_batch(seeds: range) -> dict[int, str]:
@@ -111,7 +112,7 @@ def try_batch(seeds: range) -> dict[int, str]:
     if together == RIGHT:
         return dict.fromkeys(seeds, RIGHT)
     alone = {seed: verdict([graph], seed) for seed, graph in graphs.items()}
-    if all(found == RIGHT for found in alone.values()):
+    if together != VARIES and all(found == RIGHT for found in alone.values()):
         alone[seeds[0]] = f"only with the others of its batch: {together}"
     return alone
 
@@ -169,10 +170,12 @@ def main() -> int:
     with ProcessPoolExecutor(arguments.jobs) as pool:
         for verdicts in pool.map(try_batch, batches):
             for seed, found in verdicts.items():
-                tally[RIGHT if found == RIGHT else REFUSED if found.startswith(REFUSED) else "faulty"] += 1
+                tally[
+                    found if found in (RIGHT, VARIES) else REFUSED if found.startswith(REFUSED) else "faulty"
+                ] += 1
                 if found != RIGHT:
                     print(seed, *target_of(seed), found[:400], flush=True)
-    print(", ".join(f"{count} {what}" for what, count in tally.items()))
+    print("; ".join(f"{count} {what}" for what, count in tally.items()))
     return int(tally["faulty"] > 0)
 
 

@@ -120,7 +120,7 @@ class RandomGraph:
             return values
         noise = self.random.uniform(-0.5, 0.5, values.shape)
         if self.precision == "fp16":
-            return np.float32(values * (1 + noise / 512))
+            return np.float32(values * (1 + noise / 512) + noise * np.abs(values).max(initial=0) / 2**12)
         span = max(values.max(initial=0) - values.min(initial=0), least_span)
         return np.float32(values + noise * span / 2 ** (bits or (8 if self.precision == "w8a8" else 14)))
 

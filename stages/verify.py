@@ -56,11 +56,12 @@ def verify(ctx: Context) -> None:
 
     options, binary = ctx.options, ctx.inputs["context"]
     info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
+    of_parts: Any = options.get("min_part_sqnr_db", options["min_sqnr_db"])
     limits = Thresholds(
         options["min_sqnr_db"],
         options.get("min_top1_agreement"),
         options.get("min_metric"),
-        float(options.get("min_part_sqnr_db", options["min_sqnr_db"])),
+        of_parts,
     )
     with Emulator(binary, info, sdk=options.get("sdk")) as runner:
         result = accuracy.verify(

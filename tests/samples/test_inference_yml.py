@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 
 from htpforge import UserError
-from htpforge.samples.inference_yml import METADATA_KEY, read_preprocess
+from htpforge.model.metadata import INFERENCE_YML
+from htpforge.samples.inference_yml import read_preprocess
 from htpforge.samples.inputs import ModelInput
 from htpforge.samples.reader import Reader
 
@@ -22,7 +23,7 @@ def test_the_steps_come_from_the_model_or_a_file_and_are_recorded(tmp_path, enco
         (tmp_path / "inference.yml").write_text(LINES, encoding=encoding)
         reader = Reader(inputs, tmp_path / "inference.yml")
     else:
-        reader = Reader(inputs, metadata={METADATA_KEY: LINES})
+        reader = Reader(inputs, metadata={INFERENCE_YML: LINES})
     got = reader.read(tmp_path / "a.png", "a.png")["x"]
     assert got[0, :, 0, 0].tolist() == [-1, -1, 1]
     assert not got[..., 4:].any()

@@ -6,7 +6,7 @@ from htpforge.errors import UserError
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Tensor
 from htpforge.qnn.socs import Soc
 
-_CONVOLUTIONS = {"Conv2d", "DepthWiseConv2d", "TransposeConv2d", "Conv3d", "FullyConnected"}
+LAYERS = {"Conv2d", "DepthWiseConv2d", "TransposeConv2d", "Conv3d", "FullyConnected"}
 _SMALLEST_FLOAT32, _LARGEST_FLOAT32 = 1.5e-45, 3.4e38
 
 
@@ -38,7 +38,7 @@ def check_fits(graph: Graph, soc: Soc) -> None:
                 f"{soc.name} has no fp16 support, but {describe_node(node)} uses {half.name!r} in fp16.",
                 "Quantize the whole model (precision: w8a16), or choose another SoC.",
             )
-        wide = node.type in _CONVOLUTIONS and tensors[1].dtype.is_quantized and tensors[1].dtype.bits == 16
+        wide = node.type in LAYERS and tensors[1].dtype.is_quantized and tensors[1].dtype.bits == 16
         if wide and not soc.wide_weights:
             raise UserError(
                 f"{soc.name} (v{soc.arch}) has no 16-bit weights, but {describe_node(node)} has them.",

@@ -67,7 +67,7 @@ class Emulator:
             worker.close()
 
     def _start(self) -> Worker:
-        self._workers.append(worker := Worker(self._sdk))
+        self._workers.append(worker := Worker(self._sdk, compiles=False))
         try:
             if not _interface(self._info) <= _interface(_load(worker, self._data, self._label)):
                 raise UserError(f"{self._label} does not match its context.json.", "Rebuild both with doit.")

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar
+from htpforge.qnn.checks import LAYERS
+from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
+from htpforge.qnn.lowering.ops.elementwise import BINARY
 
-MAX = 10
+_RECODINGS = ("Convert", "Transpose")
 _CUTS = ("Split", "StridedSlice")
 
 
@@ -26,6 +28,11 @@ class _Around:
             name = node.inputs[0]
         return node
 
+    def origin(self, name: str) -> str:
+        while (node := self._makers.get(name)) and node.type in ("Reshape", *_RECODINGS):
+            name = node.inputs[0]
+        return name
+
     def made_by(self, name: str, through: tuple[str, ...] = ()) -> str:
         return node.type if (node := self.maker(name, through)) else ""
 
@@ -42,7 +49,56 @@ def _cut_between_joins(around: _Around, node: Node, name: str) -> bool:
     return node.type in _CUTS and is_joined and "Concat" in around.read_by(node, _CUTS)
 
 
-_RULES: list[Callable[[_Around, Node, str], bool]] = [_cut_between_joins]
+def _is_binary(node: Node | None, *operations: str) -> bool:
+    codes = [Scalar(DataType.UINT_32, BINARY[operation]) for operation in operations]
+    return node is not None and node.type == "ElementWiseBinary" and node.params["operation"] in codes
+
+
+def _added_back(around: _Around, node: Node, name: str) -> bool:
+    """The compiler takes (a - x) + x for something else."""
+    maker = around.maker(name, _RECODINGS)
+    if maker is None or not (_is_binary(node, "Add") and _is_binary(maker, "Sub")):
+        return False
+    return around.origin(maker.inputs[1]) in {around.origin(other) for other in node.inputs}
+
+
+def _cut_then_padded(around: _Around, node: Node, name: str) -> bool:
+    """A cut moves no data, so what it left out would be read as the padding."""
+    maker = around.maker(name)
+    if maker is None or maker.type not in _CUTS or name != node.inputs[0]:
+        return False
+    is_spatial = around.tensors[maker.inputs[0]].shape[:-1] != around.tensors[maker.outputs[0]].shape[:-1]
+    return is_spatial and _pads(node)
+
+
+def _pads(node: Node) -> bool:
+    amounts = node.params.get("pad_amount")
+    is_padded = isinstance(amounts, Tensor) and amounts.data is not None and bool(amounts.data.any())
+    return is_padded or node.type == "TransposeConv2d"
+
+
+def _rescaled_before_a_layer(around: _Around, node: Node, name: str) -> bool:
+    """The compiler folds the Convert into the layer, and then takes the bias to have the old scale."""
+    maker = around.maker(name, ("Transpose",))
+    if maker is None or maker.type != "Convert" or node.type not in LAYERS or name != node.inputs[0]:
+        return False
+    return around.tensors[maker.inputs[0]].dtype is around.tensors[name].dtype
+
+
+def _normalized_with_a_constant(around: _Around, node: Node, name: str) -> bool:
+    """The compiler finds no kernel for the constant part."""
+    maker = around.maker(name)
+    is_joined = maker is not None and maker.type == "Concat" and node.type == "InstanceNorm"
+    return bool(is_joined and maker and any(around.tensors[part].data is not None for part in maker.inputs))
+
+
+_RULES: list[Callable[[_Around, Node, str], bool]] = [
+    _cut_between_joins,
+    _added_back,
+    _cut_then_padded,
+    _rescaled_before_a_layer,
+    _normalized_with_a_constant,
+]
 """Each says whether a node must not read one of its inputs directly."""
 
 
@@ -57,7 +113,7 @@ def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
             if name not in copies:
                 copy = copies[name] = unique(f"{name}_apart")
                 graph.tensors[copy] = replace(tensor, name=copy, role=Role.INTERMEDIATE, source=None)
-                params = {"operation": Scalar(DataType.UINT_32, MAX)}
+                params = {"operation": Scalar(DataType.UINT_32, BINARY["Max"])}
                 nodes.append(
                     Node(
                         unique(f"{copy}_op"), "ElementWiseBinary", [name] * 2, [copy], {**params}, node.origin

@@ -38,7 +38,7 @@ class LibraryError(UserError):
 class Worker:
     """A process that has `native.Library`'s methods. It may be called from any thread."""
 
-    def __init__(self, sdk: str | Path | None = None) -> None:
+    def __init__(self, sdk: str | Path | None = None, *, compiles: bool = True) -> None:
         self.folder = library.find_libraries(sdk)
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -53,7 +53,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self._log,
             cwd="/",
-            env=library_environment(self.folder),
+            env=library_environment(self.folder, compiles=compiles),
         )
 
     @property
@@ -117,10 +117,12 @@ class Worker:
         return error
 
 
-def library_environment(folder: Path) -> dict[str, str]:
+def library_environment(folder: Path, *, compiles: bool = True) -> dict[str, str]:
     """The libraries find their own companions first, and no stray setting or locale reaches them."""
     inherited = {name: value for name, value in os.environ.items() if name != "LIBNATIVE_CONFIG"}
     search = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    if compiles:  # The compiler pads some constants with what malloc gave it, so that must be zeros.
+        inherited["GLIBC_TUNABLES"] = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
     return {**inherited, "LD_LIBRARY_PATH": search, "LC_ALL": "C", "ORT_DISABLE_TELEMETRY": "1"}
 
 

@@ -38,6 +38,8 @@ def clip(g: Builder, x: Value, low: Value | None = None, high: Value | None = No
         low = None if _is_inside(x, least, np.inf) or least == -largest else number(least)
         high = None if _is_inside(x, -np.inf, most) or most == largest else number(most)
         if (low or high) and (least <= 0 <= most or not format.is_quantized):
+            if format.is_quantized and largest in (-least, most):  # HTP would overflow on the open end.
+                least, most = max(least, format.bounds[0]), min(most, format.bounds[1])
             return neuron(g, CLIP, x, format, min_value=min(least, most), max_value=most)
     # After a convolution, HTP drops a quantized clip's bound on the far side of zero.
     for operation, bound in (("Max", low), ("Min", high)):

@@ -12,6 +12,7 @@ from htpforge.qnn.lowering.layouts import channel_last
 from htpforge.qnn.lowering.ops.conv import depthwise
 from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.ops.reductions import reduced
+from htpforge.qnn.lowering.ops.shapes import cut
 from htpforge.qnn.lowering.ops.windows import Ints, Window, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
@@ -33,8 +34,17 @@ def max_pool(
     """1-D and 2-D, without dilation or indices."""
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     x = g.activation(x)
+    format = x.format
+    # Left to skip pixels by itself, HTP can crash, or take the skipped ones for padding.
+    axes = zip(range(len(x.shape))[::-1], window.kernel[::-1], window.strides[::-1], strict=False)
+    x = cut(
+        g, x, {axis: range(0, x.shape[axis], stride) for axis, size, stride in axes if size == 1 and axis > 1}
+    )
+    window = replace(
+        window, strides=[1 if k == 1 else s for k, s in zip(window.kernel, window.strides, strict=True)]
+    )
     params = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": _pads(g, x, window)}
-    return g.op("PoolMax2d", [x], channel_last(len(x.shape)), x.format, g.shape, **params)
+    return g.op("PoolMax2d", [x], channel_last(len(x.shape)), format, g.shape, **params)
 
 
 @lowers("AveragePool", to="PoolAvg2d DepthWiseConv2d ReduceMean")

@@ -6,14 +6,15 @@ from math import prod
 
 import numpy as np
 
+from htpforge.model.ops import QDQ, Kind, facts
 from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, Format, Unsupported
 from htpforge.qnn.lowering.layouts import arrange, channel_last, position, stored_shape
-from htpforge.qnn.lowering.ops.elementwise import on_integers
+from htpforge.qnn.lowering.ops.elementwise import binary, on_integers
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, known, with_rank
-from htpforge.qnn.lowering.wanted import shape_of
+from htpforge.qnn.lowering.wanted import past_rounding, shape_of
 
 Amounts = dict[int, tuple[int, int]]
 """The padding before and after, by axis."""
@@ -52,6 +53,14 @@ def join(g: Builder, parts: Sequence[Value], axis: int, format: Format) -> Value
         return parts[0]
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
+    border = parts[-1]
+    if isinstance(border, Constant) and format.is_quantized and np.ptp(format.store(border.values)) == 0:
+        # HTP would take the unused end of each row for such a border, whatever an op has left there.
+        if axis in arrange(parts, [axis])[-1]:
+            odd = max(format.bounds, key=lambda end: abs(end - border.values.flat[0]))
+            widths = [(0, other == axis) for other in range(len(shape))]
+            wider = Constant(border.name, np.pad(border.values, np.array(widths, int), constant_values=odd))
+            return cut(g, join(g, [*parts[:-1], wider], axis, format), {axis: range(shape[axis])})
     if format.is_real:  # Left to rescale its inputs, HTP's Concat misses one that comes from a Transpose.
         parts = [g.convert(x, format) for x in parts]
     layout = arrange(parts, [axis])
@@ -203,12 +212,12 @@ def look_up(g: Builder, x: Activation, indices: Value, axis: int) -> Value:
     return g.read(rows, layout, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 
 
-@lowers("Tile", to="Tile")
+@lowers("Tile", to="Tile ElementWiseBinary")
 def tile(g: Builder, x: Value, _: Value) -> Value:
     return repeated(g, x, g.shape)
 
 
-@lowers("Expand", to="Tile")
+@lowers("Expand", to="Tile ElementWiseBinary")
 def expand(g: Builder, x: Value, _: Value) -> Value:
     return repeated(g, with_rank(x, len(g.shape)), g.shape)
 
@@ -218,9 +227,27 @@ def repeated(g: Builder, x: Value, shape: tuple[int, ...]) -> Value:
     if not grown:
         return x
     x = g.activation(x)
+    if x.is_real and all(x.shape[axis] == 1 for axis in grown) and _feeds_arithmetic(g):
+        # HTP would drop a Tile there as a mere broadcast, even if nothing else gives the result its shape.
+        ones = np.ones([size if axis in grown else 1 for axis, size in enumerate(shape)], np.float32)
+        return binary(g, "Mul", x, Constant(f"{g.step.name}_ones", ones), x.format)
     layout = arrange([x], grown)
     multiples = np.array(stored_shape(shape, layout)) // stored_shape(x.shape, layout)
     return g.op("Tile", [x], layout, x.format, shape, multiples=multiples.tolist())
+
+
+def _feeds_arithmetic(g: Builder) -> bool:
+    """Whether an element-wise op reads the node's result with nothing of the same shape from elsewhere."""
+    model, result = g.model, past_rounding(g.model, g.step.outputs[0])
+
+    def is_whole(name: str) -> bool:
+        while (maker := model.producer.get(name)) and maker.op in QDQ:
+            name = maker.inputs[0]
+        is_repeated = maker is not None and maker.op in ("Expand", "Tile")
+        return model.is_known(name) and model.shape(name) == g.shape and not is_repeated
+
+    readers = [node for node in model.readers[result] if facts(node.op).kind is Kind.ELEMENTWISE]
+    return any(len(node.inputs) > 1 and not any(map(is_whole, node.inputs)) for node in readers)
 
 
 @lowers("DepthToSpace", to="DepthToSpace")

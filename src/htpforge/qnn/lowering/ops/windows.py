@@ -38,6 +38,7 @@ class Window:
         if not 1 <= count <= 3:
             raise Unsupported(f"HTP takes 1 to 3 spatial axes, not {count}")
         strides, dilations = strides or [1] * count, dilations or [1] * count
+        dilations = [dilation if size > 1 else 1 for size, dilation in zip(kernel, dilations, strict=True)]
         pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * count
         pairs = list(zip(pads[:count], pads[count:], strict=True))
         if auto_pad.startswith("SAME"):
