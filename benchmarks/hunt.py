@@ -65,7 +65,7 @@ def lowered(graphs: list[RandomGraph], outputs: list[Tensor], seed: int):
     with warnings.catch_warnings(action="error", category=BuildWarning):  # It warns of a wrong rewrite.
         static = simplify(source)
     feeds = [{x.name: feed[x.name] for x in static.graph.input} for feed in feeds]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
         samples = write_samples(Path(folder), list(feeds[0]), [(str(i), f) for i, f in enumerate(feeds)], [])
         quantized = calibrate(static, samples.calibration, precision=precision, recipe="fast", soc=soc)
     layout = "source" if seed // BATCH % 3 == 0 else "channel_last"

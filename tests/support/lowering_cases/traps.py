@@ -17,7 +17,45 @@ def gated(x):
     )
 
 
+def part(x, axis, start, end):
+    return op("Slice", x, [start], [end], [axis])
+
+
+def rejoined(x, start, end):
+    """A roll over two axes; or, if the parts overlap, a longer image."""
+    for axis in (2, 3):
+        x = op("Concat", part(x, axis, start, 99), part(x, axis, 0, end), axis=axis)
+    return x
+
+
+def with_itself(function, x):
+    return function(x)
+
+
 TRAPS = {
+    "roll over two axes": rejoined(real(1, 16, 8, 8), 2, 2),
+    "overlapping slices": rejoined(real(1, 16, 8, 8), 2, 6),
+    "subtracted and added back": with_itself(
+        lambda x: op("Add", op("Sub", weights(4, 1, 1, low=1.0, high=4.0), x), x), real(1, 4, 8, 8)
+    ),
+    "added to its own expansion": with_itself(
+        lambda x: op("Add", x, op("Expand", x, [4, 40, 3])), real(4, 40, 1)
+    ),
+    "pad after a slice": op("Pad", part(real(3, 16, 24), 2, 0, 10), [0, 0, 0, 0, 0, 1]),
+    "pad along two axes": op("Pad", op("Exp", real(3, 16, 10)), [0, 2, 0, 0, 2, 1]),
+    "transposed after a slice": op(
+        "ConvTranspose", part(real(1, 64, 7, 4), 2, 0, 4), weights(64, 1, 3, 3), strides=[2, 2]
+    ),
+    "bias after a logarithm": op(
+        "Conv", op("Log", real(1, 2, 8, 4, low=0.503, high=1.27)), weights(8, 2, 1, 1), weights(8)
+    ),
+    "max pool that skips columns": op("MaxPool", real(1, 12, 13, 8), kernel_shape=[5, 1], strides=[2, 2]),
+    "strided and dilated depthwise": op(
+        "Conv", real(1, 17, 12, 9), weights(17, 1, 3, 3), group=17, strides=[2, 2], dilations=[2, 2]
+    ),
+    "clip on a wider grid": with_itself(
+        lambda x: op("Add", op("Clip", op("Reshape", x, [1, 6, 8]), -0.5), x), op("Neg", real(6, 8))
+    ),
     "clip above zero after a conv": gated(image()),
     "concat of a transpose": op(
         "Concat",

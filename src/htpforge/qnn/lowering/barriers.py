@@ -85,6 +85,13 @@ def _rescaled_before_a_layer(around: _Around, node: Node, name: str) -> bool:
     return around.tensors[maker.inputs[0]].dtype is around.tensors[name].dtype
 
 
+def _thinned_after_a_convolution(around: _Around, node: Node, name: str) -> bool:
+    """The compiler makes strides of the steps, even strides that its kernel gets wrong."""
+    ranges = node.params.get("ranges")
+    has_steps = isinstance(ranges, Tensor) and ranges.data is not None and (ranges.data[:, 2] > 1).any()
+    return bool(has_steps) and around.made_by(name) == "DepthWiseConv2d"
+
+
 def _normalized_with_a_constant(around: _Around, node: Node, name: str) -> bool:
     """The compiler finds no kernel for the constant part."""
     maker = around.maker(name)
@@ -97,6 +104,7 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _added_back,
     _cut_then_padded,
     _rescaled_before_a_layer,
+    _thinned_after_a_convolution,
     _normalized_with_a_constant,
 ]
 """Each says whether a node must not read one of its inputs directly."""

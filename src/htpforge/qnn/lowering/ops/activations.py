@@ -37,9 +37,9 @@ def clip(g: Builder, x: Value, low: Value | None = None, high: Value | None = No
         most = largest if high is None else min(float(known(high, "bound").item()), largest)
         low = None if _is_inside(x, least, np.inf) or least == -largest else number(least)
         high = None if _is_inside(x, -np.inf, most) or most == largest else number(most)
-        if (low or high) and (least <= 0 <= most or not format.is_quantized):
-            if format.is_quantized and largest in (-least, most):  # HTP would overflow on the open end.
-                least, most = max(least, format.bounds[0]), min(most, format.bounds[1])
+        # Quantized, HTP leaves the clipping to the output's encoding.
+        saturates = least <= 0 <= most and _lies_within(format, least, most)
+        if (low or high) and (saturates or not format.is_quantized):
             return neuron(g, CLIP, x, format, min_value=min(least, most), max_value=most)
     # After a convolution, HTP drops a quantized clip's bound on the far side of zero.
     for operation, bound in (("Max", low), ("Min", high)):
@@ -48,10 +48,12 @@ def clip(g: Builder, x: Value, low: Value | None = None, high: Value | None = No
 
 
 def _is_inside(x: Value, low: float, high: float) -> bool:
-    if not isinstance(x, Activation) or not x.format.is_quantized:
-        return False
-    least, most = x.format.bounds
-    return least >= low - x.format.scale / 2 and most <= high + x.format.scale / 2
+    return isinstance(x, Activation) and x.format.is_quantized and _lies_within(x.format, low, high, 0.5)
+
+
+def _lies_within(format: Format, low: float, high: float, steps: float = 1) -> bool:
+    least, most = format.bounds
+    return least >= low - steps * format.scale and most <= high + steps * format.scale
 
 
 @lowers("Sigmoid", to="ElementWiseNeuron")

@@ -54,13 +54,13 @@ def join(g: Builder, parts: Sequence[Value], axis: int, format: Format) -> Value
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
     border = parts[-1]
-    if isinstance(border, Constant) and format.is_quantized and np.ptp(format.store(border.values)) == 0:
+    is_even = isinstance(border, Constant) and format.is_quantized and not np.ptp(format.store(border.values))
+    if is_even and isinstance(border, Constant) and axis in arrange(parts, [axis])[-1]:
         # HTP would take the unused end of each row for such a border, whatever an op has left there.
-        if axis in arrange(parts, [axis])[-1]:
-            odd = max(format.bounds, key=lambda end: abs(end - border.values.flat[0]))
-            widths = [(0, other == axis) for other in range(len(shape))]
-            wider = Constant(border.name, np.pad(border.values, np.array(widths, int), constant_values=odd))
-            return cut(g, join(g, [*parts[:-1], wider], axis, format), {axis: range(shape[axis])})
+        odd = max(format.bounds, key=lambda end: abs(end - border.values.flat[0]))
+        widths = np.array([(0, other == axis) for other in range(len(shape))], int)
+        wider = Constant(border.name, np.pad(border.values, widths, constant_values=odd))
+        return cut(g, join(g, [*parts[:-1], wider], axis, format), {axis: range(shape[axis])})
     if format.is_real:  # Left to rescale its inputs, HTP's Concat misses one that comes from a Transpose.
         parts = [g.convert(x, format) for x in parts]
     layout = arrange(parts, [axis])

@@ -1,0 +1,23 @@
+"""A slice of benchmarks/hunt.py."""
+
+import hunt
+import pytest
+from random_ops import grow
+
+from htpforge.model.ops import QDQ
+from htpforge.qnn.lowering.registry import LOWERINGS
+
+
+@pytest.mark.parametrize(
+    "first", [*range(0, 100, 30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(100, 400, 10))]
+)
+def test_random_graphs_are_right_or_refused_by_name(first):
+    verdicts = hunt.try_batch(range(first, first + hunt.BATCH))
+    assert not {s: found for s, found in verdicts.items() if not found.startswith((hunt.RIGHT, hunt.REFUSED))}
+    assert sum(found.startswith(hunt.RIGHT) for found in verdicts.values()) > hunt.BATCH / 2
+
+
+@pytest.mark.slow
+def test_the_generator_makes_every_lowered_op():
+    made = {node.op_type for seed in range(1500) for node in grow(seed, "w8a16").nodes}
+    assert LOWERINGS.keys() - made == set(QDQ)  # Calibration adds those.
