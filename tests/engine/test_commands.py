@@ -158,3 +158,26 @@ def test_a_build_goes_on_when_nobody_reads_its_output(matrix):
     process.stdout.close()
     assert process.wait() == 0
     assert matrix.last("status")["pack"] == "ran"
+
+
+def test_dumpdb_says_where_to_look_instead(matrix):
+    assert "htpforge status" in matrix.doit("dumpdb", fails=True)
+
+
+def test_ctrl_c_before_the_build_has_begun_gives_no_traceback(matrix):
+    hook = "import doit.cmd_base as b\ndef stop(*_): raise KeyboardInterrupt\nb.DoitCmdBase.execute = stop\n"
+    matrix.write("hook/sitecustomize.py", hook)
+    assert matrix.doit(fails=True, env={"PYTHONPATH": str(matrix / "hook")}) == ""
+
+
+def test_an_input_may_list_the_outputs_of_several_stages(repo):
+    makers = "".join(f"{name}: {{outputs: {{o: o}}, run: 'echo {name} > ${{outputs.o}}'}}\n" for name in "ab")
+    joined = "c:\n  inputs: {i: [{stage: b}, {stage: a, output: o}]}\n  outputs: {o: o}\n"
+    joined += "  run: cat ${inputs.i} > ${outputs.o}"
+    repo.pipeline(makers + joined)
+    repo.doit()
+    assert repo.read("artifacts/c/o") == "b\na\n"
+    repo.edit("{stage: b}", "b.txt")
+    assert "mixes the outputs of stages with paths" in repo.doit(code=3)
+    repo.edit("b.txt", "{output: o}")
+    assert "stage" in repo.doit(code=3)

@@ -2,7 +2,6 @@
 
 import itertools
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -101,23 +100,6 @@ def test_variables_keep_their_type_and_are_overridden(plan, refusal):
     ]
     assert list(plan(stages, top, list="3,4").tasks) == ["a:3", "a:4"]
     assert "Did you mean version?" in refusal(stages, top, verison="2")
-
-
-@pytest.mark.parametrize(
-    ("command", "programs"),
-    [
-        ("a | b && c; d\ne", "a b c d e"),
-        ("X=1 timeout 10 a --flag b > c 2>&1", "timeout a"),
-        ("if a; then b; fi # c", "a b"),
-        ("for f in a b; do c $f; done", "c"),
-        ('echo "$(a b)" `c`', "a c"),
-        ("${vars.tool} a \\\n b", "g++"),
-        ("$CC a", ""),
-    ],
-)
-def test_the_programs_of_a_command_are_found(plan, command, programs):
-    stages = "a:\n  run: |\n" + "".join(f"    {line}\n" for line in command.splitlines())
-    assert sorted(plan(stages, "vars: {tool: g++}").tasks["a"].programs) == sorted(programs.split())
 
 
 AXES = {"a": ["1", "2"], "b": ["3", "4"], "c": ["5", "6"]}

@@ -224,3 +224,14 @@ def test_artifacts_of_variants_and_stages_that_are_gone_are_removed(repo):
     repo.pipeline(stages, "matrix: {n: [2]}")
     repo.doit()
     assert list(repo.artifacts()) == ["a/2/o"]
+
+
+def test_a_removed_stage_loses_its_folder_also_when_the_store_has_gone(repo):
+    repo.pipeline("a: {run: 'true'}\nb: {outputs: {o: o}, run: 'echo > ${outputs.o}'}")
+    repo.doit()
+    repo.doit("a")
+    repo.write("artifacts/mine/notes", "")
+    shutil.rmtree(repo / ".htpforge")
+    repo.pipeline("a: {run: 'true'}")
+    repo.doit()
+    assert list(repo.artifacts()) == ["mine/notes"]

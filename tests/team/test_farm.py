@@ -201,3 +201,32 @@ def test_a_farm_works_over_tls_and_a_build_outlives_its_scheduler(checkout, star
     assert "was lost. Building on this machine." in output
     assert "Traceback" not in output
     assert repo.read("artifacts/where/f") == "secure\n"
+
+
+def test_a_worker_is_sent_what_a_task_turns_out_to_read_and_nothing_else(on_farm, cache):
+    repo = on_farm("gen: {outputs: {out: f}, run: 'cd tools && python gen.py > ${outputs.out}'}")
+    script = """
+    import os, words
+    extra = open("../optional").read() if os.path.exists("../optional") else ""
+    print(words.WORD, extra, sorted(os.listdir("../data")), os.environ["WORKER"] in ("one", "two"))
+    """
+    files = {"real/gen.py": script, "real/words.py": "WORD = 'old'", "optional": "1", "data/a": "unread"}
+    for name, text in files.items():
+        repo.write(name, text)
+    (repo / "tools").symlink_to("real")
+    assert "warning" not in repo.doit()
+    assert repo.read("artifacts/gen/f") == "old 1 ['a'] True\n"
+    assert not any(blob.read_bytes() == b"unread" for blob in stored(cache, "blobs"))
+    assert repo.build() == {"gen": "up-to-date"}
+    repo.sneak("real/words.py", "WORD = 'new'")
+    repo.doit()
+    assert repo.read("artifacts/gen/f").startswith("new")
+
+
+def test_a_warning_comes_back_from_a_worker_and_from_the_cache(on_farm):
+    stage = "from htpforge import stage\n@stage(outputs={})\ndef careful(ctx): ctx.warn('Mind the gap.')"
+    for status in ("ran", "restored"):
+        repo = on_farm("careful: {uses: ./mine.py}")
+        repo.write("mine.py", stage)
+        assert "warning: careful: Mind the gap." in repo.doit()
+        assert repo.last("status")["careful"] in (status, "up-to-date")
