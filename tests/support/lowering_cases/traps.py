@@ -21,9 +21,9 @@ def part(x, axis, start, end):
     return op("Slice", x, [start], [end], [axis])
 
 
-def rejoined(x, start, end):
+def rejoined(x, start, end, axes=(2, 3)):
     """A roll over two axes; or, if the parts overlap, a longer image."""
-    for axis in (2, 3):
+    for axis in axes:
         x = op("Concat", part(x, axis, start, 99), part(x, axis, 0, end), axis=axis)
     return x
 
@@ -35,6 +35,10 @@ def with_itself(function, x):
 TRAPS = {
     "roll over two axes": rejoined(real(1, 16, 8, 8), 2, 2),
     "overlapping slices": rejoined(real(1, 16, 8, 8), 2, 6),
+    "slices of a rectified join": rejoined(
+        op("Relu", op("Concat", real(1, 16, 6, 8), real(1, 16, 6, 8), axis=2)), 2, 6, axes=[3]
+    ),
+    "padded window over all": op("Conv", real(2, 10, 3), weights(24, 10, 3), strides=[3], pads=[1, 1]),
     "subtracted and added back": with_itself(
         lambda x: op("Add", op("Sub", weights(4, 1, 1, low=1.0, high=4.0), x), x), real(1, 4, 8, 8)
     ),

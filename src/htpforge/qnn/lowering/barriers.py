@@ -4,8 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from htpforge.qnn.checks import LAYERS
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
+from htpforge.qnn.lowering.ops.activations import CLIP, RELU
 from htpforge.qnn.lowering.ops.elementwise import BINARY
 
 _RECODINGS = ("Convert", "Transpose")
@@ -44,9 +47,18 @@ class _Around:
 
 
 def _cut_between_joins(around: _Around, node: Node, name: str) -> bool:
-    """As in a roll over two axes. The compiler mixes up the parts, or fails if they overlap."""
-    is_joined = around.made_by(name) in ("Concat", "Pad")
+    """As in a roll over two axes. The compiler mixes up the parts, fails, or writes over other tensors."""
+    maker = around.maker(name)
+    while maker and _is_relu(maker):
+        maker = around.maker(maker.inputs[0])
+    is_joined = maker is not None and maker.type in ("Concat", "Pad")
     return node.type in _CUTS and is_joined and "Concat" in around.read_by(node, _CUTS)
+
+
+def _is_relu(node: Node) -> bool:
+    """Quantized, the compiler leaves these to the encodings."""
+    codes = [Scalar(DataType.UINT_32, code) for code in (RELU, CLIP)]
+    return node.type == "Convert" or (node.type == "ElementWiseNeuron" and node.params["operation"] in codes)
 
 
 def _is_binary(node: Node | None, *operations: str) -> bool:
@@ -99,6 +111,13 @@ def _normalized_with_a_constant(around: _Around, node: Node, name: str) -> bool:
     return bool(is_joined and maker and any(around.tensors[part].data is not None for part in maker.inputs))
 
 
+def _batches_joined_to_a_constant(around: _Around, node: Node, name: str) -> bool:
+    """A layer that reads the result crashes."""
+    maker, has_constant = around.maker(name), any(around.tensors[part].data is not None for part in node.inputs)
+    is_batched = maker is not None and maker.type == "Concat" and maker.params["axis"] == Scalar(DataType.UINT_32, 0)
+    return node.type == "Concat" and has_constant and is_batched
+
+
 _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _cut_between_joins,
     _added_back,
@@ -106,8 +125,16 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,
     _normalized_with_a_constant,
+    _batches_joined_to_a_constant,
 ]
 """Each says whether a node must not read one of its inputs directly."""
+
+
+def _floor_of(tensor: Tensor, name: str) -> Tensor:
+    """The least value of a tensor's type. The compiler would see through the Max of a tensor and itself."""
+    dtype = tensor.dtype.numpy
+    least = np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
+    return Tensor(name, Role.CONSTANT, tensor.dtype, (1,), tensor.encoding, np.array([least], dtype))
 
 
 def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
@@ -121,12 +148,11 @@ def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
             if name not in copies:
                 copy = copies[name] = unique(f"{name}_apart")
                 graph.tensors[copy] = replace(tensor, name=copy, role=Role.INTERMEDIATE, source=None)
+                floor = _floor_of(tensor, unique(f"{name}_floor"))
+                graph.tensors[floor.name] = floor
                 params = {"operation": Scalar(DataType.UINT_32, BINARY["Max"])}
-                nodes.append(
-                    Node(
-                        unique(f"{copy}_op"), "ElementWiseBinary", [name] * 2, [copy], {**params}, node.origin
-                    )
-                )
+                operands, op = [name, floor.name], unique(f"{copy}_op")
+                nodes.append(Node(op, "ElementWiseBinary", operands, [copy], {**params}, node.origin))
             inputs[index] = copies[name]
         nodes.append(replace(node, inputs=inputs))
     return Graph(graph.name, graph.tensors, nodes)

@@ -50,11 +50,12 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
     last, width = len(x.shape) - 1, x.shape[-1]
     reach = (window.kernel[-1] - 1) * window.dilations[-1]
     is_folded = len(window.kernel) == 2 and spatial(x.shape)[0] == 1 and width % 8 == 0
-    if not (
-        is_folded and 8 * max(*window.pads[-1], reach // 2) > width and weighted_format(g, x, kernel) == FP16
-    ):
+    overhangs = is_folded and 8 * max(*window.pads[-1], reach // 2) > width
+    covers_all = window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and any(map(any, window.pads))
+    if not ((overhangs or covers_all) and weighted_format(g, x, kernel) == FP16):
         return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
-    # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. So it gets longer.
+    # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. It also drops the
+    # padding of one window that is as large as the image. So the rows get longer.
     shape = (*g.shape[:-1], (width + sum(window.pads[-1]) - reach) // window.strides[-1] + 1)
     longer = convolve(
         g, "Conv2d", padded(g, x, {last: (0, 1)}, "constant"), kernel, b, shape, group=group, **window.params
