@@ -43,7 +43,7 @@ def test_a_killed_build_keeps_finished_stages_and_leaves_nothing_else(repo, numb
     assert repo.artifacts() == {"quick/quick.txt": b"quick\n"}
     if number != signal.SIGKILL:
         assert repo.last("reason") == {"quick": "never built", "slow": "interrupted"}
-    (repo / "hold").unlink()
+    repo.hold.unlink()
     assert repo.build() == {"quick": "up-to-date", "slow": "ran"}
     assert repo.read("artifacts/slow/slow.txt") == "half\nwhole\n"
     assert not is_alive(int(repo.read("escaped")))
@@ -177,7 +177,7 @@ def test_two_doits_in_one_repo_do_the_work_once(repo):
     first, _ = repo.start_held()
     second = repo.start()
     wait_for_line(second, "Waiting for another doit")
-    (repo / "hold").unlink()
+    repo.hold.unlink()
     repo.finish(first)
     repo.finish(second)
     assert repo.read("runs") == ".\n"
@@ -194,7 +194,7 @@ def test_two_repos_on_one_store_do_the_work_once_unless_the_first_dies(tmp_path,
     if killed:
         first.kill()
     else:
-        (one / "hold").unlink()
+        one.hold.unlink()
     one.finish(first, code=-9 if killed else 0)
     two.finish(second)
     assert two.last("status") == {"quick": "restored", "slow": "ran" if killed else "restored"}

@@ -23,7 +23,7 @@ def look(ctx):
     ctx.outputs["o"].write_text(" ".join(sorted({"numpy", "onnx", "onnxruntime"} & set(sys.modules))))
     pathlib.Path("pid").write_text(str(os.getpid()))
     os.rename("pid", "started")
-    while os.path.exists("hold"):
+    while os.path.exists(os.getcwd() + ".hold"):
         time.sleep(0.02)
 """
 HINT = "# uses: simplify"  # Enough for a fork server to be started ahead of the plan.
@@ -37,14 +37,15 @@ def looking(repo):
 
 
 def servers_in(folder):
-    found = []
+    """Without the processes that they have forked."""
+    parents = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if (process / "cwd").readlink() == folder and b".forkserver" in (
                 process / "cmdline"
             ).read_bytes():
-                found.append(int(process.name))
-    return found
+                parents[int(process.name)] = int((process / "stat").read_text().rpartition(")")[2].split()[1])
+    return [pid for pid, parent in parents.items() if parent not in parents]
 
 
 def run_python(code):
@@ -107,7 +108,7 @@ def test_a_stage_that_needs_no_library_does_not_get_the_early_server(looking):
     looking.pipeline("look: {uses: plain.py}", HINT)
     process, stage = looking.start_held()
     assert len(set(servers_in(looking.root)) - {stage}) == 2
-    (looking / "hold").unlink()
+    looking.hold.unlink()
     looking.finish(process)
     assert looking.read("artifacts/look/o") == ""
     assert not servers_in(looking.root)
@@ -127,7 +128,7 @@ def test_an_early_server_with_nothing_to_run_does_not_outlive_the_build(looking,
 
 def test_a_model_stage_still_times_out(looking):
     looking.pipeline("look: {uses: model.py, timeout: 0.01}", HINT)
-    looking.write("hold", "")
+    looking.hold.touch()
     assert "the stage timed out after 0.01 s" in looking.doit(code=1)
     assert not servers_in(looking.root)
 

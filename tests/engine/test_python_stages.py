@@ -119,7 +119,7 @@ def test_an_entry_point_is_keyed_by_its_code_and_the_packages_that_it_imports(re
     repo.write(f"{site}/words.dist-info/METADATA", "Name: words\nVersion: 2\n")
     repo.write(f"{site}/words.py", "HELLO = 'good day'")
     repo.doit()
-    assert repo.last("reason") == {"greet": "words 1 -> 2"}
+    assert repo.last("reason") == {"greet": "words 1 -> 2; code changed (site-packages/words.py)"}
     assert repo.read("artifacts/greet/o") == "good day"
 
 

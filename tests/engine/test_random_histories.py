@@ -103,7 +103,7 @@ class History(RuleBasedStateMachine):
         self.repo.sneak(*edit)
         if kill:
             os.killpg(process.pid, signal.SIGKILL)
-        (self.repo / "hold").unlink()
+        self.repo.hold.unlink()
         process.communicate()
         assert not is_alive(stage)
 

@@ -77,7 +77,7 @@ def test_an_input_edited_during_its_stage_is_never_recorded(built, undone):
     built.sneak("in.txt", "ccc\n")
     if undone:
         built.sneak("in.txt", "bbb\n")
-    (built / "hold").unlink()
+    built.hold.unlink()
     assert "in.txt changed during the build" in built.finish(process, code=1)
     built.write("in.txt", "bbb\n")
     assert built.build() == {"first": "ran", "second": "ran"}

@@ -72,7 +72,7 @@ def test_a_fresh_clone_passes_and_a_run_with_nothing_to_do_leaves_the_file_alone
     ("file", "old", "new", "said"),
     [
         ("in.txt", "in", "other", "first: it has drifted from pipeline.lock:\n  source in.txt: "),
-        ("tool", "cat;", "cat ;", "tool ./tool: "),
+        ("tool", "cat;", "cat ;", "source tool: "),
         ("pipeline.yaml", "word: one", "word: two", "-> ./tool two"),
         ("pipeline.yaml", "second:", "third:", "third is not in the lock\n  second is not in the pipeline"),
     ],

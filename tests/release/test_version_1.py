@@ -26,7 +26,9 @@ def test_the_store_gives_back_every_output_that_the_lock_names(old, tmp_path, ca
     htpforge(capsys, "cache", "verify")
     htpforge(capsys, "cache", "prune", "--max-size", "1GB")
     store = Store(old / ".htpforge")
-    refs = {ref for path in records for ref in store.read_record(path.stem).outputs.values()}
+    refs = {
+        ref for path in records for each in store.read_records(path.stem) for ref in each.outputs.values()
+    }
     for number, ref in enumerate(refs):
         store.copy_out(ref, tmp_path / str(number))
     locked = {sha256 for task in read_lock(old.root).values() for sha256 in task["outputs"].values()}

@@ -16,7 +16,8 @@ LOADER = '[tool.doit]\nloader = "htpforge"\n'
 PATIENCE = 120  # Seconds. Only a test that is about to fail waits this long.
 
 # For a command: says that it has started, then waits until the test lets it go on.
-HOLD = "if [ -e hold ]; then echo $$ > pid; mv pid started; while [ -e hold ]; do sleep 0.02; done; fi"
+_HELD = '[ -e "$PWD.hold" ]'
+HOLD = f"if {_HELD}; then echo $$ > pid; mv pid started; while {_HELD}; do sleep 0.02; done; fi"
 
 
 def wait_for(condition):
@@ -64,6 +65,7 @@ class Repo:
     def __init__(self, root, **env):
         self.root = Path(root)
         self.env = env
+        self.hold = Path(f"{root}.hold")  # In the repo, it would be something that the stage depends on.
 
     def __fspath__(self):
         return str(self.root)
@@ -110,7 +112,7 @@ class Repo:
     def start_held(self, *words):
         """A doit that has reached a stage with HOLD in it, and that stage's process id."""
         (self / "started").unlink(missing_ok=True)
-        self.write("hold", "")
+        self.hold.touch()
         process = self.start(*words)
         wait_for(lambda: (self / "started").exists() or process.poll() is not None)
         assert process.poll() is None, process.communicate()[0]

@@ -1,7 +1,7 @@
 import pytest
 
 from htpforge import UserError
-from htpforge.verify.gate import Thresholds, enforce
+from htpforge.verify.gate import InUse, Thresholds, enforce
 
 
 def graph(layers=(), metric=None, **figures):
@@ -50,3 +50,10 @@ def test_a_failure_names_the_worst_layer_first_and_the_change_that_suits_it():
         enforce(graph([layer("a", 40, 20), layer("b", 9, 50)], sqnr_db=8), Thresholds())
     with pytest.raises(UserError, match='"a_out": .precision: w8a16'):
         enforce(graph([layer("a", 40, 9)], sqnr_db=8), Thresholds())
+
+
+def test_no_advice_names_what_is_in_use():
+    with pytest.raises(UserError) as caught:
+        enforce(graph([layer("a", 40, 9)], sqnr_db=8), Thresholds(), lambda: InUse({"a": 16}, {}, "accurate"))
+    assert '"a": {precision: fp16}' in caught.value.fix
+    assert "w8a16" not in caught.value.fix and "accurate" not in caught.value.fix

@@ -1,6 +1,7 @@
 """Builds that would pass with a wrong binary if verify trusted simplify, or one figure for a whole output."""
 
 import json
+from functools import partial
 
 import numpy as np
 import onnx
@@ -67,6 +68,7 @@ def test_lost_scores_fail_the_gate(tmp_path):
         ("y = Mul(x, g)", [100] * 39 + [1], [39, 1]),
         ("y = Mul(x, g)", [1] * 20 + [1e-3] + [1] * 19, []),  # One weak feature among many.
         ("y = Mul(x, g)", [0] * 20 + [1] * 20, []),
+        ("a = Sub(x, g) y = Softplus(a)", [0] * 20 + [9] * 20, []),
         ("a = Sub(x, g) y = Sigmoid(a)", [0] * 20 + [9] * 20, []),  # Classes that the samples lack.
     ],
 )
@@ -77,13 +79,15 @@ def test_what_counts_as_a_part(tmp_path, body, gains, expected):
 
 
 def test_a_mask_that_is_not_0_or_1_is_refused_or_left_alone(tmp_path):
-    def draw(seed):
-        soft = 1 - np.abs(noise(1, 1, 64, seed=seed, uniform=True)) * (seed == 11) / 1e4
+    def draw(seed, every=False):
+        soft = 1 - np.abs(noise(1, 1, 64, seed=seed, uniform=True)) * (every or seed == 11) / 1e4
         return {"x": noise(1, 8, 64, seed=seed), "m": np.float32(soft)}
 
     source = onnx_model(MASKED, one=1.0, huge=-1e4)
     assert "11.npz: input 'm' holds 0.99" in chain(tmp_path / "a", source, {}, draw).doit(code=1)
-    repo = chain(tmp_path / "b", source, {}, draw, simplify={"with": {"binary_masks": False}})
+    repo = chain(
+        tmp_path / "b", source, {}, partial(draw, every=True), simplify={"with": {"binary_masks": False}}
+    )
     repo.doit()
     assert repo.json("verify/accuracy.json")["sqnr_db"] > 40
 

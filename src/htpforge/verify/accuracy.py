@@ -168,7 +168,8 @@ def _in_use(quantized: onnx.ModelProto | None) -> InUse:
     weights = {
         n.name: bits[n.input(1)] for n in net.nodes if n.input(1) in bits and n.input(1) in net.constants
     }
-    return InUse(bits, weights, _metadata(quantized).get(RECIPE, ""))
+    results = {n.name: bits[n.outputs[0]] for n in net.nodes if n.outputs[0] in bits}
+    return InUse(results, weights, _metadata(quantized).get(RECIPE, ""))
 
 
 def _layers(

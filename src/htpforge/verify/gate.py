@@ -26,7 +26,7 @@ class Thresholds:
 class InUse:
     """How the graph was quantized, so that no advice names what is done already."""
 
-    activations: Mapping[str, int] = field(default_factory=dict)  # bits, by tensor
+    activations: Mapping[str, int] = field(default_factory=dict)  # bits of its result, by layer
     weights: Mapping[str, int] = field(default_factory=dict)  # bits, by layer
     recipe: str = ""
 
@@ -88,7 +88,7 @@ def _advice(graph: Mapping[str, Any], in_use: InUse) -> Iterator[str]:
     if first["weights_db"] < first["activations_db"] and in_use.weights.get(first["node"], 8) < 16:
         name, precision = first["node"], "w16a16"
         choices += ["`precision: auto` with `max_weight_bits: 16`"] * (16 not in in_use.weights.values())
-    elif in_use.activations.get(first["tensor"], 8) < 16:
+    elif in_use.activations.get(first["node"], 8) < 16:
         name, precision = first["tensor"], "w8a16"
         choices.append("`precision: w8a16`")
     else:

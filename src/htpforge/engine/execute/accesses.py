@@ -153,9 +153,9 @@ class Accesses:
         """Python trusts bytecode while its source keeps its size and its second, so what is in doubt goes."""
         if not (parts := _BYTECODE.fullmatch(bytecode)):
             return ""
-        folder = (
-            parts[1] if parts[2] else parts[1][max(parts[1].find(self._root), 0) :]
-        )  # PYTHONPYCACHEPREFIX
+        folder = parts[1]
+        if not parts[2]:  # Under PYTHONPYCACHEPREFIX, which may itself lie in the repo.
+            folder = folder[max(folder.rfind(self._root), 0) :]
         source = f"{folder}/{parts[3]}.py"
         if not os.path.isfile(source):
             return ""

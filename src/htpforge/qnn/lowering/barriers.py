@@ -111,13 +111,6 @@ def _normalized_with_a_constant(around: _Around, node: Node, name: str) -> bool:
     return bool(is_joined and maker and any(around.tensors[part].data is not None for part in maker.inputs))
 
 
-def _batches_joined_to_a_constant(around: _Around, node: Node, name: str) -> bool:
-    """A layer that reads the result crashes."""
-    maker, has_constant = around.maker(name), any(around.tensors[part].data is not None for part in node.inputs)
-    is_batched = maker is not None and maker.type == "Concat" and maker.params["axis"] == Scalar(DataType.UINT_32, 0)
-    return node.type == "Concat" and has_constant and is_batched
-
-
 _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _cut_between_joins,
     _added_back,
@@ -125,7 +118,6 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,
     _normalized_with_a_constant,
-    _batches_joined_to_a_constant,
 ]
 """Each says whether a node must not read one of its inputs directly."""
 

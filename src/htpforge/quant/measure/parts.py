@@ -1,7 +1,8 @@
 """The parts of a tensor whose channels differ in scale, such as a detector's boxes and scores.
 
 One figure for all would be that of the largest channels alone. The scales come from calibration samples. A
-probability counts as 1 however small it is there, so classes that the samples lack are no part of their own.
+probability counts as 1 however small it is there, and a rectifier's result as large as its input. So classes
+and features that the samples lack are no part of their own.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ import numpy as np
 from htpforge.model.ops import Kind, facts
 from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.run import CpuSession
-from htpforge.samples.store import Split
+from htpforge.samples.store import Split, evenly_spaced
 
 SAMPLES = 12
 BAND = 32  # The channels of one part peak within this factor of each other.
@@ -21,6 +22,7 @@ LEAST_VALUES = 8  # Fewer do not tell a channel's scale.
 FEW_CHANNELS, LEAST_SHARE = 16, 0.1  # Among more, a smaller share of weak channels is no part.
 MOST_CHANNELS = 4096  # A longer axis is one of time or of places.
 _UNIT_OPS = ("Sigmoid", "HardSigmoid", "Softmax")
+_RECTIFIERS = ("Relu", "LeakyRelu", "PRelu", "Gelu", "HardSwish", "Elu", "Selu", "Softplus", "Mish")
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,12 @@ def find_parts(net: StaticModel, samples: Split, names: Iterable[str] | None = N
     """Of the outputs, unless other tensors are named."""
     floats = [name for name in (net.outputs if names is None else names) if net.is_activation(name)]
     peaks = {name: _natural_scale(net, name) for name in floats}
-    measured = [name for name, scale in peaks.items() if not scale.all()]
-    few = samples.spread(SAMPLES)
-    for found in map(CpuSession(net.part(net.nodes, measured)), few) if measured else ():
-        for name in measured:
-            peaks[name] = np.fmax(peaks[name], np.abs(np.where(np.isinf(found[name]), 0, found[name])))
+    measured = {name: _unrectified(net, name) for name, scale in peaks.items() if not scale.all()}
+    few = [samples[index] for index in evenly_spaced(len(samples), SAMPLES)]
+    wanted = list(dict.fromkeys(measured.values()))
+    for found in map(CpuSession(net.part(net.nodes, wanted)), few) if measured else ():
+        for name, source in measured.items():
+            peaks[name] = np.fmax(peaks[name], np.abs(np.where(np.isinf(found[source]), 0, found[source])))
     return {name: parts for name, peak in peaks.items() if len(parts := _divide(peak, len(few))) > 1}
 
 
@@ -80,6 +83,11 @@ def _tail(net: StaticModel, names: list[str], passes: Callable[[Node], bool]) ->
             found.append(node)
             wanted.update(filter(net.is_activation, node.inputs))
     return found[::-1]
+
+
+def _unrectified(net: StaticModel, name: str) -> str:
+    node = net.producer.get(name)
+    return node.inputs[0] if node and node.op in _RECTIFIERS and node.inputs[0] in net.producer else name
 
 
 def _natural_scale(net: StaticModel, name: str) -> np.ndarray:

@@ -51,7 +51,9 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
     reach = (window.kernel[-1] - 1) * window.dilations[-1]
     is_folded = len(window.kernel) == 2 and spatial(x.shape)[0] == 1 and width % 8 == 0
     overhangs = is_folded and 8 * max(*window.pads[-1], reach // 2) > width
-    covers_all = window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and any(map(any, window.pads))
+    covers_all = (
+        window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and any(map(any, window.pads))
+    )
     if not ((overhangs or covers_all) and weighted_format(g, x, kernel) == FP16):
         return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
     # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. It also drops the
