@@ -32,7 +32,17 @@ def with_itself(function, x):
     return function(x)
 
 
+def stacked(first, second):
+    return op("Concat", op("Neg", real(1, 8, first, 16)), op("Neg", real(1, 8, second, 16)), axis=2)
+
+
 TRAPS = {
+    "window over a seam": op("Conv", stacked(4, 40), weights(5, 8, 3, 5)),
+    "padded window over a seam": op("Conv", stacked(4, 40), weights(5, 8, 5, 5), pads=[1] * 4),
+    "depthwise over a rectified seam": op("Conv", op("Relu", stacked(4, 40)), weights(8, 1, 3, 5), group=8),
+    "transposed over a seam": op("ConvTranspose", stacked(4, 40), weights(8, 4, 3, 5)),
+    "gate of a product": op("HardSigmoid", op("Mul", real(1, 32, 9, 8), real(1, 32, 9, 8))),
+    "gate of a quotient": op("HardSigmoid", op("Div", real(9, 32), positive(9, 32))),
     "roll over two axes": rejoined(real(1, 16, 8, 8), 2, 2),
     "overlapping slices": rejoined(real(1, 16, 8, 8), 2, 6),
     "slices of a rectified join": rejoined(

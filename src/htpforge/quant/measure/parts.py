@@ -48,9 +48,11 @@ def find_parts(net: StaticModel, samples: Split, names: Iterable[str] | None = N
     floats = [name for name in (net.outputs if names is None else names) if net.is_activation(name)]
     peaks = {name: _natural_scale(net, name) for name in floats}
     measured = {name: _unrectified(net, name) for name, scale in peaks.items() if not scale.all()}
-    few = [samples[index] for index in evenly_spaced(len(samples), SAMPLES)]
+    few = evenly_spaced(len(samples), SAMPLES)
     wanted = list(dict.fromkeys(measured.values()))
-    for found in map(CpuSession(net.part(net.nodes, wanted)), few) if measured else ():
+    for found in (
+        map(CpuSession(net.part(net.nodes, wanted)), map(samples.__getitem__, few)) if measured else ()
+    ):
         for name, source in measured.items():
             peaks[name] = np.fmax(peaks[name], np.abs(np.where(np.isinf(found[source]), 0, found[source])))
     return {name: parts for name, peak in peaks.items() if len(parts := _divide(peak, len(few))) > 1}
