@@ -19,6 +19,7 @@ from pathlib import Path
 
 DOIT = str(Path(sys.executable).with_name("doit"))
 OURS, PLAIN, DVC, SNAKEMAKE = "htpforge", "doit", "DVC", "Snakemake"
+UNOBSERVED = ["env", "HTPFORGE_OBSERVE=off", DOIT]
 
 
 @dataclass
@@ -140,6 +141,11 @@ class Bench:
                 noop[tool].append(self.run(self.commands[tool], folders[tool]))
         return cold, noop
 
+    def observing(self, case, turns=5):
+        """Costs of cold runs that observe what tasks read, and of ones that do not."""
+        runs = [[self.run(c, self.project(OURS, case)) for c in ([DOIT], UNOBSERVED)] for _ in range(turns)]
+        return zip(*runs, strict=True)
+
     def peak_memory(self):
         """Of a build that hashes a 1 GB input and stores a copy of it, and of one that restores that."""
         folder = self.project(OURS, Case(1, source_bytes=10**9))
@@ -177,7 +183,7 @@ def main():
         print("|---" * (len(WRITERS) + 3) + "|")
         row("No-op, 6 stages", bench.measure(Case(6), WRITERS)[1], 1.5)
         cold, noop = bench.measure(Case(300), WRITERS, cold_runs=3)
-        row("No-op, 300 stages", noop, 1.5)
+        row("No-op, 300 stages", noop, 1.2)
         row("No-op, 6 stages, a 1 GB input", bench.measure(Case(6, source_bytes=10**9), WRITERS)[1], 2)
         row("No-op, 6 stages, 5,000 sample files", bench.measure(Case(6, "samples"), WRITERS)[1], 2)
         row("Cold, 300 stages", cold, 3)
@@ -187,6 +193,8 @@ def main():
             print(
                 f"| {label}, 3,000 stages over 300 | {median(large[OURS]) / median(small[OURS]):.1f} | 12 |"
             )
+        observed, unobserved = map(median, bench.observing(Case(300)))
+        print(f"| Cold, 300 stages, over the same without observing | {observed / unobserved:.2f} | 1.2 |")
         print(f"| Peak MB to hash, store and restore 1 GB | {bench.peak_memory():.0f} | 150 |")
 
 

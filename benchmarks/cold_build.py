@@ -19,6 +19,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import ocr
 from paddle_convert import paddle2onnx_command
@@ -83,6 +84,11 @@ def cold(repo: Path, model: ocr.Model, images: int, recipe: str, watch_memory: b
     return measure(ocr.doit(), repo, watch_memory)
 
 
+def unobserved(*build) -> Cost:
+    with mock.patch.dict("os.environ", HTPFORGE_OBSERVE="off"):
+        return cold(*build)
+
+
 def peer(repo: Path, model: ocr.Model, paddle2onnx: Path | None, watch_memory: bool) -> Cost:
     """On the samples of the repo's last build. With `paddle2onnx`, it first converts the model itself."""
     with tempfile.TemporaryDirectory(dir=repo) as scratch:
@@ -115,6 +121,7 @@ def against_peer(repo: Path, name: str, given: argparse.Namespace) -> list[list[
         recipe: partial(cold, repo, model, images, recipe)
         for recipe in RECIPES[: 1 if given.fast_only else 2]
     }
+    routes["fast, without observing reads"] = partial(unobserved, repo, model, images, "fast")
     routes[PEER] = partial(peer, repo, model, None)
     if given.paddle2onnx:
         routes[f"paddle2onnx, then the {PEER}"] = partial(peer, repo, model, given.paddle2onnx.absolute())

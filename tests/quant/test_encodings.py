@@ -171,3 +171,8 @@ def test_a_real_file_of_format_0_6_1_is_read(test_data):
     entries = read_entries(test_data / "reference/converter/resnet18/resnet18.encodings")
     assert len(entries) > 40
     assert {entry.bits for entry in entries.values()} == {8}
+
+
+def test_our_file_has_the_quantizer_args_that_qualcomms_converter_reads(tmp_path):
+    found = json.loads(encodings_json(with_file(tmp_path, V2, recipe="fast")))["quantizer_args"]
+    assert (found["param_bitwidth"], found["per_channel_quantization"]) == (8, True)

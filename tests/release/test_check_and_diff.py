@@ -109,3 +109,11 @@ def test_a_manifest_of_version_1_still_opens_and_tools_and_sizes_are_compared(tm
     assert "bytes (+100.0%)" in said
     assert "onnxruntime-qnn: 2.7.0 -> 9.0" in said
     assert "Unchanged: interface, accuracy." in said
+
+
+def test_a_renamed_binary_is_still_compared(tmp_path, capsys):
+    manifest = json.loads((VERSION_1 / "manifest.json").read_bytes())
+    binary = manifest["binaries"][0]
+    binary |= {"size": 2 * binary["size"], "path": f"other/{binary['path']}", "name": "other"}
+    (tmp_path / "new.json").write_text(json.dumps(manifest))
+    assert "bytes (+100.0%)" in htpforge(capsys, "diff", VERSION_1 / "manifest.json", tmp_path / "new.json")

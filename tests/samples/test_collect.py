@@ -1,5 +1,7 @@
 import shutil
 import threading
+import unicodedata
+import warnings
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from onnx import parser
 
 from htpforge import UserError
+from htpforge.errors import BuildWarning
 from htpforge.samples.collect import collect, split
 from htpforge.samples.input_list import listed_files
 from htpforge.samples.inputs import ModelInput, model_inputs
@@ -205,3 +208,39 @@ def test_a_users_function_is_called_on_the_stages_own_thread(run, data, monkeypa
 
     run(fill(data, 6), reader={"preprocess": prepare})
     assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.png", "a.raw", "input_list.txt"])
+def test_a_git_lfs_pointer_is_named_as_one(run, data, name):
+    (data / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 96\n")
+    with pytest.raises(UserError, match=f"{name} is a Git LFS pointer"):
+        run(data, holdout_fraction=0)
+
+
+@pytest.mark.parametrize(("saved", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_an_input_list_works_in_an_archives_top_folder_and_keys_any_name(run, data, tmp_path, saved, listed):
+    file = data / unicodedata.normalize(saved, "my café.raw")
+    np.moveaxis(VALUES, 1, -1).tofile(file)
+    (data / "input_list.txt").write_text(unicodedata.normalize(listed, "my café.raw\n"), encoding="utf-8")
+    archive = shutil.make_archive(tmp_path / "samples", "tar", tmp_path, "data")
+    np.testing.assert_array_equal(run(tmp_path / archive, holdout_fraction=0).calibration[0]["x"], VALUES)
+    assert file in listed_files(data / "input_list.txt")
+
+
+@pytest.mark.parametrize("read_as", ["source", "channel_last"])
+@pytest.mark.parametrize("saved_as", ["source", "channel_last"])
+def test_raw_images_in_the_other_layout_are_caught(run, data, saved_as, read_as):
+    image = np.float32(np.cumsum(np.cumsum(np.random.default_rng(0).normal(size=(1, 3, 24, 32)), 2), 3))
+    np.ascontiguousarray(image if saved_as == "source" else np.moveaxis(image, 1, -1)).tofile(data / "a.raw")
+    wanted = [ModelInput("x", image.dtype, image.shape, channel_first=True)]
+    with warnings.catch_warnings(record=True, action="always", category=BuildWarning) as caught:
+        found = run(data, wanted, {"raw_layout": read_as}, holdout_fraction=0)
+    assert [f"set `raw_layout: {saved_as}`" in str(w.message) for w in caught] == [True] * (
+        saved_as != read_as
+    )
+    assert found.preprocess["raw_layout"] == read_as
+
+
+def test_too_many_random_bytes_are_refused_before_any_is_made(run):
+    with pytest.raises(UserError, match="The limit is 8"):
+        run(None, [ModelInput("x", np.dtype("float32"), (1, 3, 2048, 2048))], random=1000)

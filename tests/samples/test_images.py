@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -113,3 +116,26 @@ def test_a_damaged_image_is_read_or_named(tmp_path, ending, position, junk, trun
         assert read(path).shape == (1, 3, 4, 6)
     except UserError as error:
         assert path.name in error.message
+
+
+@pytest.mark.parametrize(
+    ("color_type", "pixels", "key"),
+    [
+        (0, [[0x8080], [0x8081]], [0x8081]),
+        (2, [[0x8080] * 3, [0x8080, 0x8080, 0x8081]], [0x8080, 0x8080, 0x8081]),
+        (4, [[0x8080, 0xFFFF], [0, 0]], None),
+        (6, [[0x8080] * 3 + [0xFFFF], [0] * 4], None),
+    ],
+)
+def test_a_16_bit_png_is_blended_onto_white(tmp_path, color_type, pixels, key):
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", 2, 1, 16, color_type, 0, 0, 0),
+        **({b"tRNS": np.array(key, ">u2").tobytes()} if key else {}),
+        b"IDAT": zlib.compress(b"\0" + np.array(pixels, ">u2").tobytes()),
+        b"IEND": b"",
+    }
+    framed = (
+        struct.pack(">I", len(v)) + k + v + struct.pack(">I", zlib.crc32(k + v)) for k, v in chunks.items()
+    )
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    assert read(tmp_path / "a.png", shape=(1, 3, 1, 2)).tolist() == [[[[128, 255]]] * 3]

@@ -71,3 +71,17 @@ def test_the_files_that_paddlex_publishes_are_read(test_data):
     assert real("graph_only/ppocr_v5_server_rec")["resize"] == "pad"
     assert real("graph_only/ppocr_v5_mobile_det")["color"] == "BGR"
     assert real("lcnet_textline_ori")["std"] == [0.229, 0.224, 0.225]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#" * 3_000_000,
+        "[" * 1000,
+        "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+    ],
+    ids=["size", "depth", "aliases"],
+)
+def test_a_file_past_the_limits_is_refused(text):
+    with pytest.raises(UserError, match="the limit of"):
+        read_preprocess(text)

@@ -8,7 +8,7 @@ import pytest
 from htpforge import UserError
 from htpforge.cli import main
 from htpforge.sources import download
-from htpforge.sources.remote import fetch, parse_source
+from htpforge.sources.remote import fetch, hub_parts, parse_source
 from support import require
 
 CONTENT = b"weights" * 1000
@@ -24,7 +24,11 @@ def server(monkeypatch):
         def do_GET(self):
             served.requests += 1
             step = served.script.pop(0) if served.script else 200
-            self.send_response(200 if step == "cut" else step)
+            served.tokens.append(self.headers["Authorization"])
+            is_redirect = str(step).startswith("http")
+            self.send_response(302 if is_redirect else 200 if step == "cut" else step)
+            if is_redirect:
+                self.send_header("Location", step)
             self.send_header("Content-Length", str(len(CONTENT)))
             self.end_headers()
             self.wfile.write(CONTENT[:10] if step == "cut" else CONTENT)
@@ -34,7 +38,7 @@ def server(monkeypatch):
 
     monkeypatch.setattr(download, "RETRY_DELAYS", (0, 0, 0))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.script, served.requests = [], 0
+        served.script, served.tokens, served.requests = [], [], 0
         served.url = f"http://127.0.0.1:{served.server_port}/my%20model.onnx"
         served.source = parse_source(f"{served.url}?signature=secret#sha256={SHA256}")
         threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
@@ -75,6 +79,12 @@ def test_other_bytes_than_the_pinned_ones_are_not_kept(server, tmp_path):
     assert not list(tmp_path.rglob("*.onnx"))
 
 
+def test_a_token_follows_a_redirect_to_the_same_host_and_no_other(server, tmp_path):
+    server.script = [f"{server.url}?moved", server.url.replace("127.0.0.1", "localhost")]
+    download.download_file(server.url, tmp_path / "a", lambda *_: None, {"Authorization": "Bearer t"})
+    assert server.tokens == ["Bearer t", "Bearer t", None]
+
+
 def test_pin_prints_an_input_that_can_be_used(server, capsys):
     assert main(["pin", server.url]) == 0
     assert parse_source(capsys.readouterr().out.strip()).pin == SHA256
@@ -83,6 +93,7 @@ def test_pin_prints_an_input_that_can_be_used(server, capsys):
 def test_both_spellings_of_a_hub_source_are_the_same():
     as_map = parse_source({"url": "hf://owner/repo/onnx/model.onnx", "revision": COMMIT})
     assert parse_source(f"hf://owner/repo@{COMMIT}/onnx/model.onnx") == as_map
+    assert hub_parts("hf://models/owner/repo/onnx") == hub_parts("hf://owner/repo/onnx")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,9 @@ import json
 import os
 import shutil
 import socket
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given
@@ -196,3 +199,15 @@ def test_s3_takes_an_instance_role_only_when_told_to(monkeypatch, disabled, asks
     monkeypatch.setattr(os, "environ", env | ({"AWS_EC2_METADATA_DISABLED": disabled} if disabled else {}))
     providers = _s3_options({})["session"].get_component("credential_provider").providers
     assert ("iam-role" in [provider.METHOD for provider in providers]) == asks
+
+
+def test_a_cache_behind_a_web_server_is_read(checkout, cache):
+    checkout().build()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=cache)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        repo = checkout(HTPFORGE_REMOTE_CACHE=f"http://127.0.0.1:{server.server_port}")
+        assert repo.build() == RESTORED
+        repo.replace("pipeline.yaml", "run: cat", "run: tac")
+        assert "warning" not in repo.doit()
+        server.shutdown()
+    assert repo.last("status")["last"] == "ran"

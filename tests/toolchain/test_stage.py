@@ -101,3 +101,8 @@ def test_shared_weights_are_stored_once_and_the_emulator_runs_the_unshared_twin(
     twin.write_bytes(twin.read_bytes() + b"edited")
     with pytest.raises(UserError, match="shares weights between its graphs, which only a device can load"):
         Emulator(binary, info)
+
+
+def test_a_compile_past_its_time_limit_is_stopped(tmp_path):
+    with pytest.raises(UserError, match="had not finished.*\n.*time_limit"):
+        compile_files(tmp_path, conv_graph()[0], soc="SM8650", time_limit=1e-4)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from htpforge.errors import UserError
+from htpforge.sources.lfs import refuse_lfs_pointer
 
 _GRAPH_ENDINGS = (".json", ".pdmodel")  # The first wins where an export holds both.
 _CHECKPOINT_ENDINGS = (".pdparams", ".pdopt", ".pdema", ".pdstates", ".states")
 _ARCHIVE_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-_LFS_POINTER = b"version https://git-lfs"
 _WANTED = "Give the folder that holds inference.json or inference.pdmodel, with inference.pdiparams."
 _EXPORT = (
     "Export it for inference first, with paddle.jit.save or tools/export_model.py in PaddleOCR and "
@@ -81,10 +81,7 @@ def read_model_file(path: Path) -> bytes:
 
 def refuse_stand_ins(path: Path, head: bytes) -> None:
     """Name the things that are often found where a model's file should be."""
-    if head.startswith(_LFS_POINTER):
-        raise UserError(
-            f"{path} is a Git LFS pointer, not the file itself.", "Run `git lfs install && git lfs pull`."
-        )
+    refuse_lfs_pointer(path)
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html", b"<?xml")):
         raise UserError(f"{path} is a web page, not a model.", "Download it again, from the raw file's URL.")
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):

@@ -14,8 +14,6 @@ from htpforge.model.arrays import Feed
 
 FORMAT_VERSION = 1
 
-"""One sample: an array for each of the float model's inputs, in its type and shape."""
-
 
 @dataclass(frozen=True)
 class Split:

@@ -13,5 +13,6 @@ def refuse_lfs_pointer(path: Path, shown: object = None) -> None:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         if file.read(len(_START)) == _START:
             raise UserError(
-                f"{shown or path} is a Git LFS pointer, not the file itself.", "Run `git lfs pull`."
+                f"{shown or path} is a Git LFS pointer, not the file itself.",
+                "Run `git lfs install && git lfs pull`.",
             )
