@@ -1,5 +1,7 @@
 """Cases that give a wrong answer, with no error, if they are handed to HTP in the obvious way."""
 
+import numpy as np
+
 from support.lowering import ints, op, positive, real, weights
 from support.lowering_cases.common import IMAGE, image
 
@@ -37,6 +39,8 @@ def stacked(first, second):
 
 
 TRAPS = {
+    "rectified running sum": op("Relu", op("CumSum", real(8, 12), np.int64(1))),
+    "rectified unit vector": op("Relu", op("LpNormalization", real(8, 9))),
     "window over a seam": op("Conv", stacked(4, 40), weights(5, 8, 3, 5)),
     "padded window over a seam": op("Conv", stacked(4, 40), weights(5, 8, 5, 5), pads=[1] * 4),
     "depthwise over a rectified seam": op("Conv", op("Relu", stacked(4, 40)), weights(8, 1, 3, 5), group=8),

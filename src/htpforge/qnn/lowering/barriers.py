@@ -8,7 +8,7 @@ import numpy as np
 
 from htpforge.qnn.checks import LAYERS
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
-from htpforge.qnn.lowering.ops.activations import CLIP, HARD_SIGMOID, RELU
+from htpforge.qnn.lowering.ops.activations import CLIP, RELU
 from htpforge.qnn.lowering.ops.elementwise import BINARY
 
 _RECODINGS = ("Convert", "Transpose")
@@ -56,14 +56,9 @@ def _cut_between_joins(around: _Around, node: Node, name: str) -> bool:
 
 
 def _is_relu(node: Node) -> bool:
-    """Quantized, the compiler leaves these to the encodings. It drops the Max of a tensor and itself."""
-    is_idle = _is_binary(node, "Max", "Min") and node.inputs[0] == node.inputs[1]
-    return is_idle or node.type == "Convert" or _is_neuron(node, RELU, CLIP)
-
-
-def _is_neuron(node: Node, *operations: int) -> bool:
-    codes = [Scalar(DataType.UINT_32, code) for code in operations]
-    return node.type == "ElementWiseNeuron" and node.params["operation"] in codes
+    """Quantized, the compiler leaves these to the encodings."""
+    codes = [Scalar(DataType.UINT_32, code) for code in (RELU, CLIP)]
+    return node.type == "Convert" or (node.type == "ElementWiseNeuron" and node.params["operation"] in codes)
 
 
 def _is_binary(node: Node | None, *operations: str) -> bool:
@@ -131,12 +126,6 @@ def _has_seam(around: _Around, name: str) -> bool:
     return is_spatial or any(_has_seam(around, part) for part in maker.inputs)
 
 
-def _gate_of_a_product(around: _Around, node: Node, name: str) -> bool:
-    """In fp16, the compiler then applies HardSigmoid's slope and offset twice."""
-    is_product = _is_binary(around.maker(name, _RECODINGS), "Mul", "Div")
-    return is_product and _is_neuron(node, HARD_SIGMOID) and not around.tensors[name].dtype.is_quantized
-
-
 _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _cut_between_joins,
     _added_back,
@@ -145,7 +134,6 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _thinned_after_a_convolution,
     _normalized_with_a_constant,
     _window_over_a_seam,
-    _gate_of_a_product,
 ]
 """Each says whether a node must not read one of its inputs directly."""
 

@@ -147,7 +147,8 @@ def _is_right_factor(net: StaticModel, name: str) -> bool:
 
 def needed_range(net: StaticModel, measured: Measured, name: str, bits: int) -> Range:
     """The part of a tensor's range that its readers tell apart. Saturating the rest costs nothing."""
-    ends = [ops.EVERYTHING] if name in net.outputs or not net.readers[name] else []
+    is_running_sum = name in net.producer and net.producer[name].op == "CumSum"  # It reads its own results.
+    ends = [ops.EVERYTHING] if name in net.outputs or is_running_sum or not net.readers[name] else []
     for node in net.readers[name]:
         if node.inputs[0] != name:
             ends.append(ops.EVERYTHING)

@@ -87,10 +87,14 @@ def _unit_interval(format: Format) -> Format:
     return Format.fixed(16, 2**-16, 0) if format.is_fixed_16 else format
 
 
-@lowers("HardSigmoid", to="ElementWiseNeuron")
+@lowers("HardSigmoid", to="ElementWiseNeuron ElementWiseBinary")
 def hard_sigmoid(g: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    """At 16 bits HTP writes steps of 1/65536, whatever the output's scale says."""
-    return neuron(g, HARD_SIGMOID, x, _unit_interval(g.result_format(x)), alpha=alpha, beta=beta)
+    """At 16 bits HTP writes steps of 1/65536, whatever the output's scale says. In fp16 its own can apply
+    the slope twice, so there it is a product, a sum and a clip."""
+    if (format := g.result_format(x)).is_quantized:
+        return neuron(g, HARD_SIGMOID, x, _unit_interval(format), alpha=alpha, beta=beta)
+    line = binary(g, "Add", binary(g, "Mul", x, number(alpha), format), number(beta), format)
+    return neuron(g, CLIP, line, format, min_value=0.0, max_value=1.0)
 
 
 @lowers("HardSwish", to="ElementWiseNeuron")

@@ -151,7 +151,7 @@ def power(g: Builder, x: Value, exponent: Value) -> Value:
 @lowers("Max", "Min", to="ElementWiseBinary")
 def extreme(g: Builder, *inputs: Value) -> Value:
     format = g.result_format(*inputs)
-    return reduce(lambda a, b: binary(g, g.step.op, a, b, format), inputs)
+    return reduce(lambda a, b: a if a is b else binary(g, g.step.op, a, b, format), inputs)
 
 
 @lowers("Sum", "Mean", to="ElementWiseBinary")
@@ -176,6 +176,8 @@ def predicate(g: Builder, a: Value, b: Value) -> Value:
 
 @lowers("Where", to="ElementWiseSelect")
 def where(g: Builder, condition: Value, a: Value, b: Value) -> Value:
+    if a is b and a.shape == g.shape:
+        return a
     if isinstance(condition, Constant) and condition.data.all() == condition.data.any():
         chosen = a if condition.data.all() else b
         if chosen.shape == g.shape:

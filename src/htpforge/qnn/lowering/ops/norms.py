@@ -86,11 +86,13 @@ def batch_norm(
 
 @lowers("LpNormalization", to="L2Norm")
 def lp_norm(g: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    """With p = 2."""
+    """With p = 2. At 16 bits HTP wraps round instead of saturating, so the output spans -1 to 1."""
     if p != 2:
         raise Unsupported("HTP has only p = 2")
     layout = arrange([x], last=[axis % len(x.shape)])
-    return g.op("L2Norm", [x], layout, g.result_format(x), axis=len(layout) - 1)
+    format = g.result_format(x)
+    format = format.spanning(-1.01, 1.01) if format.is_fixed_16 else format
+    return g.op("L2Norm", [x], layout, format, axis=len(layout) - 1)
 
 
 @lowers("LRN", to="Lrn")
