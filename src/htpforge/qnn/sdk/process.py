@@ -1,6 +1,7 @@
 """Run the QNN libraries in a child process, so that they start fresh, keep quiet and can crash safely."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import re
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +19,7 @@ from htpforge.errors import UserError
 from htpforge.qnn.sdk import capi, library, worker
 
 CRASH = "crash"
+_LOADER_SETTINGS = ("LD_", "QEMU_")  # Any other variable would only move what the compiler allocates.
 
 # Lines that the libraries log even when all is well.
 _NOISE = re.compile(
@@ -47,14 +50,15 @@ class Worker:
         code = (
             f"import sys; sys.path.append({root!r}); from {worker.__name__} import serve; serve(sys.argv[1])"
         )
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(self.folder)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            cwd="/",
-            env=library_environment(self.folder, compiles=compiles),
-        )
+        with _fixed_addresses() if compiles else contextlib.nullcontext():
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(self.folder)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                cwd="/",
+                env=library_environment(self.folder, compiles=compiles),
+            )
 
     @property
     def pid(self) -> int:
@@ -122,8 +126,22 @@ def library_environment(folder: Path, *, compiles: bool = True) -> dict[str, str
     inherited = {name: value for name, value in os.environ.items() if name != "LIBNATIVE_CONFIG"}
     search = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
     if compiles:  # The compiler pads some constants with what malloc gave it, so that must be zeros.
+        inherited = {name: value for name, value in inherited.items() if name.startswith(_LOADER_SETTINGS)}
         inherited["GLIBC_TUNABLES"] = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
     return {**inherited, "LD_LIBRARY_PATH": search, "LC_ALL": "C", "ORT_DISABLE_TELEMETRY": "1"}
+
+
+@contextlib.contextmanager
+def _fixed_addresses() -> Iterator[None]:
+    """For a process started here, where the system allows it. How the compiler pads some constants depends on
+    where they lie in memory."""
+    personality, ask, no_randomize = ctypes.CDLL(None).personality, 0xFFFFFFFF, 0x40000
+    before = personality(ask)
+    personality(before | no_randomize)
+    try:
+        yield
+    finally:
+        personality(before)
 
 
 def describe_exit(code: int) -> str:
