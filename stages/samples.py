@@ -11,8 +11,9 @@ from htpforge.schemas import load
         "model": Input("static_onnx", related=external_data),
         "data": Input(optional=True, related=listed_files),
         "holdout": Input(optional=True, related=listed_files),
+        "labels": Input(optional=True, many=True),
     },
-    outputs={"samples": Output("samples", "samples")},
+    outputs={"samples": Output("samples", "samples"), "labels": Output("labels.json", "labels", minor=True)},
     options=load("stages/samples"),
     packages=["numpy", "pillow"],
     predictable=True,
@@ -33,6 +34,8 @@ def samples(ctx: Context) -> None:
         limit=options.get("limit"),
         holdout_fraction=options["holdout_fraction"],
         random=options.get("random"),
+        labels=[file for found in ctx.artifacts["labels"] for file in found.files.values()],
+        labels_file=ctx.outputs["labels"],
         progress=ctx.progress,
     )
     kind = "RANDOM samples" if written.random else "samples"

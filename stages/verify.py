@@ -2,13 +2,20 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from htpforge import Context, Input, OptionError, Output, Planned, UserError, stage
+from htpforge import Artifact, Context, Input, OptionError, Output, Planned, UserError, stage
+from htpforge.evaluation.catalog import check_task, versions
 from htpforge.model.staged import external_data
 from htpforge.qnn.sdk.library import library_tools
 from htpforge.schemas import load
+
+if TYPE_CHECKING:
+    from htpforge.verify.accuracy import Reference
+
+DEFAULT_SQNR_DB = 20
+FAILED_REPORT = "failed-report.html"
 
 
 def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any]:
@@ -16,8 +23,35 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
         raise OptionError(
             "min_metric", "min_metric has no metric to apply to.", "Add `metric: file.py:name`."
         )
+    options = check_task(options if "task" in options else {"min_sqnr_db": DEFAULT_SQNR_DB} | options)
     compiler = next((task.options for task in upstream if task.uses == "htp_compile"), {})
     return {"sdk": compiler["sdk"]} | options if "sdk" in compiler else options
+
+
+def _reference(ctx: Context, axes: Mapping[str, str]) -> "Reference":
+    """The inputs that went into the graph with these gathered values."""
+    from htpforge.verify.accuracy import Reference
+
+    def find(name: str) -> Artifact | None:
+        given = ctx.artifacts.get(name, ())
+        return next((each for each in given if all(axes.get(a, v) == v for a, v in each.axes.items())), None)
+
+    model, samples = find("model"), find("samples")
+    if not model or not samples:
+        raise UserError(f"No float model or samples match the graph for {dict(axes)}.", "Check `needs`.")
+    others = find("quantized"), find("source"), samples.companions.get("labels")
+    return Reference(model.path, samples.path, *(each.path if each else None for each in others))
+
+
+def measure(ctx: Context) -> None:
+    from htpforge.runners.emulator import Emulator
+    from htpforge.verify import accuracy
+
+    binary = ctx.inputs["context"]
+    info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
+    with Emulator(binary, info, sdk=ctx.options.get("sdk")) as runner:
+        result = accuracy.measure(runner, info, partial(_reference, ctx), ctx.options, ctx.progress)
+    ctx.outputs["measurement"].write_text(json.dumps(result), encoding="utf-8")
 
 
 @stage(
@@ -25,53 +59,59 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
         "context": Input("context"),
         "model": Input("static_onnx", many=True, related=external_data),
         "source": Input("source_onnx", many=True, optional=True, related=external_data),
-        "samples": Input("samples", many=True),
+        "samples": Input("samples", many=True, companions=("labels",)),
         "quantized": Input("qdq_onnx", many=True, optional=True, related=external_data),
     },
     outputs={"accuracy": Output("accuracy.json", "accuracy")},
     options=load("stages/verify"),
     packages=["numpy", "onnx", "onnxruntime", "onnxruntime-qnn", "pillow"],
-    tools=lambda options: library_tools(options.get("sdk")),
+    tools=lambda options: {**library_tools(options.get("sdk")), **versions(options)},
     check=check,
-    gate=True,
+    measure=measure,
+    thresholds=["min_sqnr_db", "min_part_sqnr_db", "min_top1_agreement", "min_metric", "max_drop"],
     deliverable=True,
     why_varies="The figures' last digits differ between kinds of CPU. Name the compile stage to stop there.",
 )
 def verify(ctx: Context) -> None:
-    from htpforge.runners.emulator import Emulator
-    from htpforge.verify import accuracy
-    from htpforge.verify.gate import Thresholds
+    from htpforge.verify import gate, summary
 
-    def find(name: str, axes: Mapping[str, str]) -> list[Path]:
-        """The inputs that went into the graph with these gathered values."""
-        given = ctx.artifacts.get(name, ())
-        return [each.path for each in given if all(axes.get(a, v) == v for a, v in each.axes.items())]
-
-    def reference_for(axes: Mapping[str, str]) -> accuracy.Reference:
-        models, samples = find("model", axes), find("samples", axes)
-        if not models or not samples:
-            raise UserError(f"No float model or samples match the graph for {dict(axes)}.", "Check `needs`.")
-        quantized, source = (next(iter(find(name, axes)), None) for name in ("quantized", "source"))
-        return accuracy.Reference(models[0], samples[0], quantized, source)
-
-    options, binary = ctx.options, ctx.inputs["context"]
-    info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
-    of_parts: Any = options.get("min_part_sqnr_db", options["min_sqnr_db"])
-    limits = Thresholds(
-        options["min_sqnr_db"],
-        options.get("min_top1_agreement"),
-        options.get("min_metric"),
-        of_parts,
-    )
-    with Emulator(binary, info, sdk=options.get("sdk")) as runner:
-        result = accuracy.verify(
-            runner,
-            info,
-            reference_for,
-            limits,
-            limit=options.get("limit"),
-            metric=options.get("metric"),
-            progress=ctx.progress,
-        )
+    result, limits = json.loads(ctx.inputs["measurement"].read_bytes()), gate.Thresholds.of(ctx.options)
+    failures, doubts = [], []
+    for graph in result["graphs"]:
+        print(*summary.lines(graph, result["ran_on"]), sep="\n")
+        doubt = gate.doubt(graph["task"], limits.max_drop or 0) if graph["task"] else ""
+        doubts += [doubt] * bool(doubt)
+        if graph["task"]:
+            graph["task"]["too_few_samples"] = bool(doubt)
+        if missed := list(gate.shortfalls(graph, limits)):
+            failures.append((graph, missed + [doubt] * bool(doubt)))
+    result |= {"passed": not failures, "thresholds": limits.record()}
+    if failures:
+        raise _failure(ctx, result, failures)
+    for doubt in doubts:
+        ctx.warn(doubt)
     ctx.outputs["accuracy"].write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
-    ctx.note(accuracy.headline(result))
+    ctx.note(summary.headline(result))
+
+
+def _failure(ctx: Context, result: Mapping[str, Any], failures: Sequence[tuple[Any, list[str]]]) -> UserError:
+    """Leaves a report. The advice is for the first graph that failed."""
+    from htpforge.qnn.socs import find_soc
+    from htpforge.release.report import render_failure
+    from htpforge.verify.advice import advise
+
+    lines = []
+    for graph, missed in failures:
+        samples = (
+            f"{graph['samples']['used']} {'random' if graph['samples']['random'] else 'held-out'} samples"
+        )
+        lines.append(f"graph {graph['name']} is not accurate enough, over {samples} on the emulator.")
+        lines += [f"  {line}" for line in missed]
+    first = failures[0][0]
+    advice = list(
+        advise(first, _reference(ctx, first["axes"]), ctx.options, find_soc(result["soc"]), ctx.progress)
+    )
+    assert ctx.evidence
+    (ctx.evidence / FAILED_REPORT).write_bytes(render_failure(result, lines, advice).encode())
+    (ctx.evidence / "failed-accuracy.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    return UserError("\n".join(lines), "\n".join([*advice, f"See {ctx.evidence / FAILED_REPORT}."]))

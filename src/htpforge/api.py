@@ -14,6 +14,9 @@ Progress = Callable[[str, int, int], None]
 NOTE = "htpforge-note: "
 """Starts the line of a log that the build's summary shows."""
 
+MEASUREMENT = "measurement"
+"""The output of a stage type's `measure`, and the input that brings it to the stage itself."""
+
 
 class OptionError(UserError):
     """A UserError that is shown at an option's line. `option` is its name, or a path such as `shapes.x`."""
@@ -116,6 +119,8 @@ class Context:
                 upstream task's `name`, `stage`, `uses`, `needs`, `options`, `tools`, and the sha256 of its
                 `sources` (by path as written, or URL), `inputs` and `outputs`.
     progress:   call with (label, done, total) to drive the progress bar. What a stage prints goes to its log.
+    evidence:   for a stage type with `measure`, an empty folder. If the stage then raises UserError, the
+                files in it take the place of its outputs in artifacts/.
     """
 
     artifacts: Mapping[str, Sequence[Artifact]]
@@ -123,6 +128,7 @@ class Context:
     outputs: Mapping[str, Path]
     provenance: Mapping[str, Any] = field(default_factory=dict)
     progress: Progress = no_progress
+    evidence: Path | None = None
 
     def note(self, text: str) -> None:
         """Give the task one short line, such as its main figure, in the build's summary."""
@@ -156,6 +162,8 @@ class StageType:
     freezable: bool
     predictable: bool
     why_varies: str
+    measure: Callable[[Context], None] | None = None
+    thresholds: tuple[str, ...] = ()
 
 
 def stage(
@@ -173,6 +181,8 @@ def stage(
     freezable: bool = False,
     predictable: bool = False,
     why_varies: str = "",
+    measure: Callable[[Context], None] | None = None,
+    thresholds: Sequence[str] = (),
 ) -> Callable[[Callable[[Context], None]], StageType]:
     """Declare a stage type.
 
@@ -188,7 +198,12 @@ def stage(
     freezable:   `htpforge freeze` may keep its outputs in the repo.
     predictable: its options and sources decide its outputs but for the last bits, which `frozen/` ignores.
     why_varies:  the likely reason if its outputs differ between two machines.
+    measure:     the slow first step of a gate. It writes `outputs["measurement"]`, which is kept, and which
+                 the stage gets as `inputs["measurement"]`.
+    thresholds:  the options that `measure` is not given. Editing them does not run it again.
     """
     schema = options or {"type": "object", "additionalProperties": False}
-    traits = gathers_all, provenance, gate, deliverable, freezable, predictable, why_varies
-    return lambda run: StageType(run, inputs or {}, outputs, schema, tuple(packages), tools, check, *traits)
+    traits = gathers_all, provenance, gate or bool(measure), deliverable, freezable, predictable, why_varies
+    return lambda run: StageType(
+        run, inputs or {}, outputs, schema, tuple(packages), tools, check, *traits, measure, tuple(thresholds)
+    )

@@ -7,9 +7,11 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from htpforge.api import MEASUREMENT
 from htpforge.engine.display import Display, Result
 from htpforge.engine.keys.freshness import Freshness
 from htpforge.engine.keys.lockfile import LOCK, Lock
@@ -175,6 +177,32 @@ class Session:
             self._restock(key.task)
             return executor.run(job, log, self.display.progress_of(name))
 
+    def _in_steps(self, key: TaskKey) -> Record:
+        """A gate's measurement is kept whatever its verdict, and serves any thresholds."""
+        step = self.keys.first_step(key)
+        if step is key:
+            return self._execute(key)
+        measured = None if self._is_forced(key) else self._find_measurement(step)
+        if measured is None:
+            self.store.drop_record(step.digest)
+            measured = self._execute(step)
+            self._check_inputs(step, measured)
+            self._keep_measurement(step, measured)
+        else:
+            (log := self.workspace.log_path(key.task.name)).parent.mkdir(parents=True, exist_ok=True)
+            log.write_text("Only thresholds can have changed, so the last measurement is judged again.\n")
+        judged = self._execute(replace(key, measurement=measured.outputs[MEASUREMENT]))
+        warnings = list(dict.fromkeys(measured.warnings + judged.warnings))
+        return Record(judged.outputs, warnings, judged.reads | measured.reads)
+
+    def _find_measurement(self, step: TaskKey) -> Record | None:
+        record = self.keys.fitting(step, self.store.read_records(step.digest))
+        self.store.touch(step.digest)
+        return record if record and self.store.has(record.outputs[MEASUREMENT]) else None
+
+    def _keep_measurement(self, step: TaskKey, record: Record) -> None:
+        self.store.write_record(step.digest, record, step.task.stage)
+
     def _restock(self, task: Task) -> None:
         """The store has lost an input of this task. Take it back from artifacts/, where it was up to date."""
         for link in task.all_links():
@@ -211,7 +239,7 @@ class Session:
             name: self.store.add(Path(file)) if file else self.store.add_stream(io.BytesIO())
             for name, file in key.frozen.items()
         }
-        record = Record(frozen, key.warnings, {}) if frozen else self._execute(key)
+        record = Record(frozen, key.warnings, {}) if frozen else self._in_steps(key)
         self._check_inputs(key, record)
         self.store.write_record(key.digest, record, task.stage)
         self._built.add(key.digest)
@@ -271,6 +299,9 @@ class Session:
             with contextlib.suppress(OSError):
                 if self.artifacts.withdraw(other.folder):
                     self.display.withdrawn.append(other.folder)
+        if isinstance(error, StageError) and error.evidence:
+            with contextlib.suppress(OSError):
+                self.artifacts.publish(replace(task, outputs={f: f for f in error.evidence}), error.evidence)
 
     def _report(self, selected: list[Task], seconds: float) -> None:
         results = self.results.copy()

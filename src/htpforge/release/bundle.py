@@ -56,6 +56,8 @@ class Verified:
             if output != "unshared":  # Only the emulator needs this twin.
                 yield self.member(output), file
         graphs = [graph | {"worst_samples": [], "layers": []} for graph in self.accuracy["graphs"]]
+        for graph in (graph for graph in graphs if graph.get("task")):
+            graph["task"] = graph["task"] | {"changed_samples": []}
         yield f"{self.folder}/accuracy.json", json_bytes(self.accuracy | {"graphs": graphs})
 
 
@@ -130,6 +132,7 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
     own = f"wrapper.{'-'.join(graph['axes'].values())}"
     wrapper = next((output for output in (own, "wrapper") if output in binary.files), None)
     scores = ("name", "discrete", "sqnr_db", "cosine", "top1_agreement")
+    task = {key: value for key, value in (measured.get("task") or {}).items() if key != "changed_samples"}
     return {
         **{key: graph[key] for key in ("name", "axes", "inputs", "outputs")},
         "wrapper": wrapper and binary.member(wrapper),
@@ -143,6 +146,7 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
                 for output in measured["outputs"]
             ],
             "metric": measured["metric"],
+            **({"task": task} if task else {}),
         },
     }
 

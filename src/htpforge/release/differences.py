@@ -119,6 +119,9 @@ def _accuracy(binary: wording.Entry, graph: wording.Entry) -> Facts:
     for output in accuracy["outputs"]:
         for key in ("sqnr_db", "cosine", "top1_agreement"):
             yield f"{output['name']} {key}", output[key]
+    for name, metric in accuracy.get("task", {}).get("metrics", {}).items():
+        yield name, metric["binary"]
+        yield f"float model's {name}", metric["float"]
     if accuracy["metric"]:
         yield accuracy["metric"]["name"], accuracy["metric"]["value"]
     yield "samples", accuracy["samples"]["used"]

@@ -22,11 +22,8 @@ def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -
             rows.append(
                 {"label": label, "binary": binary, "graph": graph, "measured": measured[graph["name"]]}
             )
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    return _render(
+        "report.html.jinja",
         manifest=manifest,
         rows=rows,
         sections=_sections(rows),
@@ -36,8 +33,31 @@ def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -
         tools=provenance.tools_in(manifest),
         sources=provenance.sources_in(manifest),
         random=any(row["graph"]["accuracy"]["samples"]["random"] for row in rows),
-        wording=wording,
     )
+
+
+def render_failure(accuracy: Mapping[str, Any], faults: Sequence[str], advice: Sequence[str]) -> str:
+    """The page that a failed gate leaves."""
+    sections = [_figures(graph) for graph in accuracy["graphs"]]
+    return _render("failure.html.jinja", accuracy=accuracy, faults=faults, advice=advice, sections=sections)
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template).render(wording=wording, **values)
+
+
+def _figures(measured: Mapping[str, Any]) -> dict[str, Any]:
+    layers = measured["layers"]
+    ranked = sorted(layers, key=lambda layer: min(layer["weights_db"], layer["activations_db"]))
+    plot = drawings.plot_layers(layers) if layers else None
+    return {"measured": measured, "plot": plot, "worst_layers": ranked[:_SHOWN_LAYERS]}
 
 
 def _sections(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -48,17 +68,8 @@ def _sections(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         facts = (graph["inputs"], graph["outputs"], measured)
         section = next((known for known in sections if known["facts"] == facts), None)
         if section is None:
-            layers = measured["layers"]
-            ranked = sorted(layers, key=lambda layer: min(layer["weights_db"], layer["activations_db"]))
-            section = {
-                "id": f"graph-{len(sections) + 1}",
-                "facts": facts,
-                "labels": [],
-                "graph": graph,
-                "measured": measured,
-                "plot": drawings.plot_layers(layers) if layers else None,
-                "worst_layers": ranked[:_SHOWN_LAYERS],
-            }
+            section = {"id": f"graph-{len(sections) + 1}", "facts": facts, "labels": [], "graph": graph}
+            section |= _figures(measured)
             sections.append(section)
         section["labels"].append(row["label"])
         row["section"] = section["id"]

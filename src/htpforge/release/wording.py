@@ -49,9 +49,18 @@ def lowest_agreement(graph: Entry) -> float | None:
     return min((agreement for agreement in found if agreement is not None), default=None)
 
 
+def task_figure(graph: Entry) -> str:
+    """The gated metric of its task, or ""."""
+    if not (task := graph["accuracy"].get("task")):
+        return ""
+    metric = task["metrics"][task["gated"]]
+    return f"{task['gated']} {metric['binary']:.4g} (float {metric['float']:.4g})"
+
+
 def accuracy(graph: Entry) -> str:
     sqnr, agreement, samples = lowest_sqnr(graph), lowest_agreement(graph), graph["accuracy"]["samples"]
-    figures = [] if sqnr is None else [f"{sqnr:.1f} dB"]
+    figures = list(filter(None, [task_figure(graph)]))
+    figures += [] if sqnr is None else [f"{sqnr:.1f} dB"]
     figures += [] if agreement is None else [f"top-1 {agreement:.1%}"]
     kind = "RANDOM sample" if samples["random"] else "sample"
     return f"{', '.join(figures)} on {counted(samples['used'], kind)}"

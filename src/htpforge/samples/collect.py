@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from htpforge.errors import UserError
 from htpforge.model.arrays import Feed
 from htpforge.parallel import in_order, thread_count
 from htpforge.samples.inputs import ModelInput
+from htpforge.samples.labels import Labeller, Labels, write_labels
 from htpforge.samples.layout import warn_of_other_layout
 from htpforge.samples.reader import Reader, Sample
 from htpforge.samples.store import SampleSet, evenly_spaced, write_samples
@@ -32,18 +34,24 @@ def collect(
     limit: int | None = None,
     holdout_fraction: float = 0.25,
     random: int | None = None,
+    labels: Sequence[Path] = (),
+    labels_file: Path | None = None,
     progress: Callable[[str, int, int], None] = lambda *_: None,
 ) -> SampleSet:
-    """Read `data`, or make `random` samples, and write the samples folder."""
+    """Read `data`, or make `random` samples, and write the samples folder and `labels_file`."""
+    if labels and random:
+        raise UserError("Random samples can have no `labels`.", "Remove that input, or give real `data`.")
     if (data is None) == (random is None):
         raise UserError(
             "It has both a `data` input and `random`." if data else "It has no samples to read.",
             "Add `inputs: {data: FOLDER}`. To try a build without real data, use `with: {random: 16}`.",
         )
     with ExitStack() as stack:
+        sets: list[tuple[str, list[Sample]]] = []
 
         def find(path: Path) -> list[Sample]:
             samples = reader.find(stack.enter_context(unpacked(path)), shown_as=path)
+            sets.append((path.name, samples))
             return [samples[index] for index in evenly_spaced(len(samples), limit)]
 
         found = find(data) if data else _random_samples(reader.inputs, random or 0)
@@ -56,6 +64,13 @@ def collect(
             )
         else:
             calibration, held_out = split(found, holdout_fraction)
+
+        matched = Labels()
+        if labels:
+            labeller = Labeller(labels, sets)
+            matched = Labels(labeller.of(calibration), labeller.of(held_out), labeller.categories)
+        if labels_file:
+            write_labels(labels_file, matched)
 
         threads = 1  # A user's function may keep state, so it gets the files in turn.
         if not callable(reader.preprocess):
@@ -71,7 +86,7 @@ def collect(
 
         first = calibration[0].load()  # The reader settles on its preprocessing at the first file.
         if not callable(reader.preprocess):
-            calibration[0] = Sample(calibration[0].name, lambda: first)
+            calibration[0] = replace(calibration[0], load=lambda: first)
         written = write_samples(
             folder,
             [wanted.name for wanted in reader.inputs],

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from htpforge.errors import UserError
 from htpforge.samples.inputs import ModelInput
+from htpforge.samples.placement import Placement, Size, place
 
 ENDINGS = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -35,7 +36,7 @@ class Preprocess:
     def record(self) -> dict[str, Any]:
         """What an app must do to give the model the same input."""
         steps = asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
-        if self.resize not in ("pad", "fit"):
+        if self.resize not in ("pad", "fit", "letterbox"):
             del steps["pad_value"]
         if self.resize != "crop":
             del steps["crop_fraction"]
@@ -103,12 +104,18 @@ def _not_an_image(wanted: ModelInput) -> UserError:
 def load_image(path: Path, source: str, steps: Preprocess, dtype: np.dtype) -> np.ndarray:
     """One image as the model takes it, without the batch axis."""
     image = _decode(path, source).convert("L" if steps.color == "GRAY" else "RGB")
-    planes = [np.asarray(plane, np.float64) for plane in _fit(image, steps, source).split()]
+    placed = _placement(image.size, steps, source)
+    if steps.antialias:
+        image = image.resize(placed.size, Image.Resampling.BILINEAR, placed.box)
+    else:
+        image = image.transform(placed.size, Image.Transform.EXTENT, placed.box, Image.Resampling.BILINEAR)
+    planes = [np.asarray(plane, np.float64) for plane in image.split()]
+    left, top = placed.corner
     if steps.color == "BGR":
         planes.reverse()
     values = np.full((len(planes), steps.height, steps.width), steps.pad_value)
     for channel, pixels, mean, std in zip(values, planes, steps.mean, steps.std, strict=True):
-        channel[: pixels.shape[0], : pixels.shape[1]] = (pixels * steps.scale - mean) / std
+        channel[top : top + image.height, left : left + image.width] = (pixels * steps.scale - mean) / std
     if dtype.kind != "f":
         values = np.rint(values).astype(np.int64)
     return values if steps.layout == "NCHW" else values.transpose(1, 2, 0)
@@ -151,23 +158,20 @@ def _with_key_color_blended(image: ImageFile.ImageFile, path: Path) -> Image.Ima
     return blended
 
 
-def _fit(image: Image.Image, steps: Preprocess, source: str) -> Image.Image:
-    width, height = steps.width, steps.height
-    box = (0.0, 0.0, float(image.width), float(image.height))
-    if steps.resize == "none" and image.size != (width, height):
+def _placement(size: Size, steps: Preprocess, source: str) -> Placement:
+    if steps.resize == "none" and size != (steps.width, steps.height):
         raise UserError(
-            f"{source}: it is {image.width}x{image.height}, but the model takes {width}x{height}.",
+            f"{source}: it is {size[0]}x{size[1]}, but the model takes {steps.width}x{steps.height}.",
             "Set preprocess.resize to stretch, pad, fit or crop.",
         )
-    if steps.resize == "pad":  # As PaddleOCR treats a line of text: the full height, squeezed if too long.
-        width = min(width, -(-image.width * height // image.height))
-    elif steps.resize == "fit":
-        ratio = min(width / image.width, height / image.height)
-        width, height = max(1, round(image.width * ratio)), max(1, round(image.height * ratio))
-    elif steps.resize == "crop":
-        ratio = min(image.width / width, image.height / height) * steps.crop_fraction
-        left, top = max(0, (image.width - width * ratio) / 2), max(0, (image.height - height * ratio) / 2)
-        box = (left, top, image.width - left, image.height - top)
-    if steps.antialias:
-        return image.resize((width, height), Image.Resampling.BILINEAR, box)
-    return image.transform((width, height), Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
+    return place(steps.resize, size, (steps.width, steps.height), steps.crop_fraction)
+
+
+def size_of(path: Path) -> Size | None:
+    """Upright, from the header alone. None if the file is no image."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width) if is_turned else image.size
+    except Exception:
+        return None

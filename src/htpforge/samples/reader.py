@@ -23,6 +23,7 @@ from htpforge.sources.receipt import sha256_of
 
 _ARRAY_ENDINGS = {".npy", ".npz", ".raw"}
 _UNREAD_IMAGE_ENDINGS = {".heic", ".heif", ".avif", ".jp2", ".jxl"}
+SAMPLE_ENDINGS = images.ENDINGS | _ARRAY_ENDINGS | _UNREAD_IMAGE_ENDINGS
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 
@@ -30,6 +31,8 @@ _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 class Sample:
     name: str  # relative to the user's folder
     load: Callable[[], Feed]
+    file: Path | None = None  # For a line of an input list, its first file as written.
+    listed: bool = False
 
 
 @dataclass
@@ -63,13 +66,18 @@ class Reader:
         if not callable(self.preprocess) and (listing := input_list.find_input_list(data)):
             lines = input_list.read_lines(listing)
             found = [
-                Sample(f"{listing.name}:{x.number}", partial(self._read_line, listing, x, data, shown))
+                Sample(
+                    f"{listing.name}:{x.number}",
+                    partial(self._read_line, listing, x, data, shown),
+                    Path(x.joined[0][1]),
+                    listed=True,
+                )
                 for x in lines
             ]
         else:
-            files = _visible_files(data) if data.is_dir() else {data.name: data}
+            files = visible_files(data) if data.is_dir() else {data.name: data}
             found = [
-                Sample(name, partial(self.read, path, str(shown / name if data.is_dir() else shown)))
+                Sample(name, partial(self.read, path, str(shown / name if data.is_dir() else shown)), path)
                 for name, path in sorted(files.items())
                 if self._is_sample(path, name)
             ]
@@ -81,8 +89,7 @@ class Reader:
         return found
 
     def _is_sample(self, path: Path, name: str) -> bool:
-        known = images.ENDINGS | _ARRAY_ENDINGS | _UNREAD_IMAGE_ENDINGS
-        if callable(self.preprocess) or path.suffix.lower() in known:
+        if callable(self.preprocess) or path.suffix.lower() in SAMPLE_ENDINGS:
             return True
         print(f"Skipped {name}: it is no image or array.")
         return False
@@ -185,7 +192,7 @@ class Reader:
         return make_feed(place, found, self.inputs)
 
 
-def _visible_files(folder: Path) -> dict[str, Path]:
+def visible_files(folder: Path) -> dict[str, Path]:
     """By relative name, composed the same way whichever system saved it."""
 
     def visible(name: str) -> bool:

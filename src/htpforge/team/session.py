@@ -145,7 +145,7 @@ class TeamSession(Session):
                 from htpforge.team.farm import Farm
 
                 self._farm = Farm(self.cache, self.keys, self._local_jobs, self._warn)
-        with self._farm.slot_for(key) as slot:
+        with self._farm.slot_for(self.keys.first_step(key)) as slot:
             if self._stopping or self._over:
                 raise _StoppedError
             self._slots[task.name], self._waited[task.name] = slot, time.monotonic() - asked
@@ -157,12 +157,26 @@ class TeamSession(Session):
 
     def _execute(self, key: TaskKey) -> Record:
         name = key.task.name
-        if self._farm and name in self._slots:
+        if self._farm and name in self._slots and not key.measurement:  # A verdict is quick, and given here.
             log: Path = self.workspace.log_path(name)
             record = self._farm.run(key, self._slots[name], log, self.display.progress_of(name))
             if record is not None:
                 return record
         return super()._execute(key)
+
+    def _find_measurement(self, step: TaskKey) -> Record | None:
+        if record := super()._find_measurement(step):
+            return record
+        shared = self.cache.read_records(step.digest, step.task.outputs, step.task.name)
+        if (record := self.keys.fitting(step, shared)) and self.cache.fetch(record.outputs.values()):
+            super()._keep_measurement(step, record)
+            return record
+        return None
+
+    def _keep_measurement(self, step: TaskKey, record: Record) -> None:
+        super()._keep_measurement(step, record)
+        if self.cache.writable:
+            self._uploads.submit(self.cache.write_record, step.digest, record, step.task.stage)
 
     def _done(self, key: TaskKey, record: Record, result: Result) -> None:
         seconds = result.seconds - self._waited.get(key.task.name, 0)

@@ -23,7 +23,7 @@ from htpforge.team.secrets import scrub
 from htpforge.team.settings import Settings
 from htpforge.team.toolchain import differences
 
-PROTOCOL = 3
+PROTOCOL = 4
 TOPIC = "htpforge-progress"
 
 _POLL = 0.25
@@ -63,7 +63,7 @@ class _Bench:
         probe = job.copy()
         probe["uses"], probe["options"] = str(Path(__file__).with_name("probe.py")), options
         probe["paths"], probe["functions"], probe["staged"], probe["timeout"] = [], [], {}, None
-        probe["outputs"] = {"tools": "tools.json"}
+        probe["outputs"], probe["step"] = {"tools": "tools.json"}, ""
         try:
             ref = self.executor.run(probe, self.log, no_progress).outputs["tools"]
         except StageError as error:

@@ -1,9 +1,8 @@
-"""accuracy.json: every graph of a binary against its float model."""
+"""Measuring every graph of a binary against its float model: accuracy.json, but for the verdict."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,18 @@ import onnx
 
 from htpforge.api import Progress, no_progress
 from htpforge.errors import BuildWarning, UserError
+from htpforge.evaluation.evaluate import Evaluation
 from htpforge.model.io import load
-from htpforge.model.metadata import RECIPE, SIMPLIFIED
+from htpforge.model.metadata import SIMPLIFIED
 from htpforge.model.static import StaticModel
-from htpforge.quant.core.read import read_model
-from htpforge.quant.formats.qdq import from_qdq
 from htpforge.quant.measure.diagnose import layer_errors
 from htpforge.quant.measure.parts import find_parts
 from htpforge.runners.base import Runner
 from htpforge.samples.inputs import model_inputs
+from htpforge.samples.labels import read_labels
 from htpforge.samples.store import SampleSet, Split, read_samples
 from htpforge.sources.receipt import sha256_of
-from htpforge.verify.compare import Metric, agree, compare
-from htpforge.verify.gate import InUse, Thresholds, enforce
+from htpforge.verify.compare import agree, compare
 from htpforge.verify.metrics import DB_LIMIT
 
 FORMAT_VERSION = 1
@@ -38,26 +36,31 @@ class Reference:
     samples: Path
     quantized: Path | None = None
     source: Path | None = None  # The model before simplify rewrote it.
+    labels: Path | None = None
+
+    def evaluation(
+        self, options: Mapping[str, Any], model: onnx.ModelProto, samples: SampleSet, split: str
+    ) -> Evaluation | None:
+        if "task" not in options:
+            return None
+        return Evaluation(options, _metadata(model), read_labels(self.labels), split, samples.preprocess)
 
 
-def verify(
+def measure(
     runner: Runner,
     info: Mapping[str, Any],
     reference_for: Callable[[Mapping[str, str]], Reference],
-    limits: Thresholds,
-    *,
-    limit: int | None = None,
-    metric: Metric | None = None,
+    options: Mapping[str, Any],
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
-    """Measure each graph in `info` (context.json), and raise at the first that fails the gate."""
+    """Each graph in `info` (context.json). `options` are the verify stage's."""
     graphs = []
     for graph in info["graphs"]:
         reference = reference_for(graph["axes"])
         model = load(reference.model)
         _check_interface(graph, model)
         samples = read_samples(reference.samples)
-        if not (used := samples.holdout.spread(limit)):
+        if not (used := samples.holdout.spread(options.get("limit"))):
             raise UserError(
                 "No sample is held out, so the binary cannot be tested.",
                 "On the samples stage, raise `holdout_fraction` or add a `holdout` input.",
@@ -83,14 +86,13 @@ def verify(
                 source or model,
                 used,
                 parts=parts,
-                metric=metric,
+                metric=options.get("metric"),
+                evaluation=reference.evaluation(options, model, samples, "holdout"),
                 bgr=bgr,
                 progress=progress,
             ),
             "layers": _layers(model, quantized, samples, info["arch"]),
         }
-        print(*_summary(entry, runner.name), sep="\n")
-        enforce(entry, limits, partial(_in_use, quantized))
         graphs.append(entry)
     return {
         "version": FORMAT_VERSION,
@@ -99,8 +101,6 @@ def verify(
         "ran_on": runner.name,
         # The emulator cannot load shared weights, so it runs the same graphs compiled without sharing.
         "ran_unshared_twin": bool(info.get("shared_weights_bytes")),
-        "passed": True,
-        "thresholds": asdict(limits),
         "sqnr_db": min(
             (
                 p["sqnr_db"]
@@ -114,17 +114,6 @@ def verify(
         "random_samples": any(graph["samples"]["random"] for graph in graphs),
         "graphs": graphs,
     }
-
-
-def headline(accuracy: Mapping[str, Any]) -> str:
-    """The lowest figure, and what it rests on."""
-    figure = "passed" if accuracy["sqnr_db"] is None else f"{accuracy['sqnr_db']:.1f} dB"
-    return f"{figure} on {_count(accuracy['graphs'][0]['samples'])}"
-
-
-def _count(samples: Mapping[str, Any]) -> str:
-    count = f"{samples['used']} of {samples['held_out']}" if samples["limited"] else samples["used"]
-    return f"{count} {'RANDOM' if samples['random'] else 'held-out'} samples"
 
 
 def _check_interface(graph: Mapping[str, Any], model: onnx.ModelProto) -> None:
@@ -160,18 +149,6 @@ def _source_of(reference: Reference, model: onnx.ModelProto, samples: Split) -> 
     return None
 
 
-def _in_use(quantized: onnx.ModelProto | None) -> InUse:
-    if quantized is None:
-        return InUse()
-    net, grids = from_qdq(read_model(quantized))
-    bits = {name: grid.bits for name, grid in grids.tensors.items()}
-    weights = {
-        n.name: bits[n.input(1)] for n in net.nodes if n.input(1) in bits and n.input(1) in net.constants
-    }
-    results = {n.name: bits[n.outputs[0]] for n in net.nodes if n.outputs[0] in bits}
-    return InUse(results, weights, _metadata(quantized).get(RECIPE, ""))
-
-
 def _layers(
     model: onnx.ModelProto, quantized: onnx.ModelProto | None, samples: SampleSet, arch: str | None
 ) -> list[dict[str, Any]]:
@@ -185,14 +162,3 @@ def _layers(
     few = samples.calibration.spread(_DIAGNOSED_SAMPLES)
     found = layer_errors(model, quantized, few, int(arch.removeprefix("v")) if arch else None)
     return [{key: plain(value) for key, value in asdict(layer).items()} for layer in found]
-
-
-def _summary(graph: Mapping[str, Any], ran_on: str) -> Sequence[str]:
-    lines = [f"{graph['name']}: {_count(graph['samples'])} on the {ran_on}"]
-    for output in graph["outputs"]:
-        top1 = "" if output["top1_agreement"] is None else f", top-1 {output['top1_agreement']:.1%}"
-        lines.append(f"  {output['name']}: {output['sqnr_db']:.1f} dB, cosine {output['cosine']:.5f}{top1}")
-        lines += [f"    {part['name']}: {part['sqnr_db']:.1f} dB" for part in output.get("parts", ())]
-    if graph["metric"]:
-        lines.append(f"  {graph['metric']['name']}: {graph['metric']['value']:.4g}")
-    return lines

@@ -10,6 +10,7 @@ import onnx
 
 from htpforge.api import Progress, no_progress
 from htpforge.errors import UserError
+from htpforge.evaluation.evaluate import Case, Evaluation
 from htpforge.functions import function_name
 from htpforge.graph.check import unused_inputs
 from htpforge.model.arrays import Feed
@@ -18,6 +19,7 @@ from htpforge.runners.base import Runner
 from htpforge.runtime import Session, cpu_session
 from htpforge.samples.store import Split
 from htpforge.verify import previews
+from htpforge.verify.answers import describe_task
 from htpforge.verify.metrics import DB_LIMIT, Score, score
 
 Metric = Callable[[Feed, Feed], float]
@@ -28,6 +30,7 @@ _SAME_DB = 50
 @dataclass(frozen=True)
 class _Result:
     index: int
+    feed: Feed
     expected: Feed
     actual: Feed
     scores: Mapping[str, Score]
@@ -45,21 +48,26 @@ def compare(
     *,
     parts: Parts | None = None,
     metric: Metric | None = None,
+    evaluation: Evaluation | None = None,
     bgr: bool = False,
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
-    """The `outputs`, `metric` and `worst_samples` of a graph's entry in accuracy.json."""
+    """The `outputs`, `metric`, `task` and `worst_samples` of a graph's entry in accuracy.json."""
     scores: list[Mapping[str, Score]] = []
     by_part = {name: dict.fromkeys(found, Score()) for name, found in (parts or {}).items()}
     measured: list[float] = []
     worst: list[_Result] = []
+    cases: list[Case] = []
     for result in _run(runner, graph, model, samples):
+        source = samples.sources[result.index]
+        if evaluation:
+            cases += evaluation.cases(result.index, source, result.feed, result.expected, result.actual)
         scores.append(result.scores)
         for name, totals in by_part.items():
             for part in totals:
                 totals[part] += score(part.of(result.expected[name]), part.of(result.actual[name]))
         if metric:
-            measured.append(_measure(metric, result, samples.sources[result.index]))
+            measured.append(_measure(metric, result, source))
         worst = sorted([*worst, result], key=lambda kept: kept.sqnr_db)[:_SHOWN_SAMPLES]
         progress("emulating", len(scores), len(samples))
     return {
@@ -75,6 +83,7 @@ def compare(
         "metric": {"name": function_name(metric), "value": round(float(np.mean(measured)), 6)}
         if metric
         else None,
+        "task": describe_task(evaluation, cases, samples, bgr) if evaluation else None,
         "worst_samples": [_describe_sample(result, samples, bgr) for result in worst],
     }
 
@@ -95,7 +104,8 @@ def _run(runner: Runner, graph: str, model: onnx.ModelProto, samples: Split) -> 
     for index, feed in enumerate(samples):
         expected = dict(zip(names, _run_float(session, feed | unused, samples.sources[index]), strict=True))
         actual = next(results)
-        yield _Result(index, expected, actual, {name: score(expected[name], actual[name]) for name in names})
+        scores = {name: score(expected[name], actual[name]) for name in names}
+        yield _Result(index, feed, expected, actual, scores)
 
 
 def _run_float(session: Session, feed: Feed, source: str) -> list[np.ndarray]:
@@ -149,7 +159,7 @@ def _describe_part(part: Part, total: Score) -> dict[str, Any]:
 
 
 def _describe_sample(result: _Result, samples: Split, bgr: bool) -> dict[str, Any]:
-    pictures = (previews.picture(values, bgr=bgr) for values in samples[result.index].values())
+    pictures = (previews.picture(values, bgr=bgr) for values in result.feed.values())
     return {
         "source": samples.sources[result.index],
         "sqnr_db": round(result.sqnr_db, 2),

@@ -1,55 +1,57 @@
-"""Whether a graph's figures pass, and if not, where the error arises and what to try."""
+"""Whether a graph's figures meet the thresholds."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from htpforge.errors import UserError
+from htpforge.evaluation.metric import drops
 
 DISCRETE_AGREEMENT = 0.9
-"""What integer and boolean outputs must reach unless the user says otherwise: SQNR means nothing for them."""
+"""What integer and boolean outputs must reach without a task, unless the user says otherwise."""
 
-_SHOWN_LAYERS = 5
-_SIMULATION_GAP_DB = 10
+FEWEST_SAMPLES = 30
+"""With fewer, a bootstrap's interval is itself not to be trusted."""
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    min_sqnr_db: float = 20
+    min_sqnr_db: float | None = 20
     min_top1_agreement: float | None = None
     min_metric: float | None = None
-    min_part_sqnr_db: float = 20
+    min_part_sqnr_db: float | None = 20
+    max_drop: float | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Thresholds":
+        given = {"min_part_sqnr_db": options.get("min_sqnr_db"), **options}
+        return cls(*(given.get(each.name) for each in fields(cls)))
+
+    def record(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in asdict(self).items() if name != "max_drop" or value is not None
+        }
 
 
-@dataclass(frozen=True)
-class InUse:
-    """How the graph was quantized, so that no advice names what is done already."""
-
-    activations: Mapping[str, int] = field(default_factory=dict)  # bits of its result, by layer
-    weights: Mapping[str, int] = field(default_factory=dict)  # bits, by layer
-    recipe: str = ""
-
-
-def enforce(graph: Mapping[str, Any], limits: Thresholds, in_use: Callable[[], InUse] = InUse) -> None:
-    """Raise unless this entry of accuracy.json meets the thresholds."""
-    if shortfalls := list(_shortfalls(graph, limits)):
-        count = graph["samples"]["used"]
-        kind = "random" if graph["samples"]["random"] else "held-out"
-        head = f"graph {graph['name']} is not accurate enough, over {count} {kind} samples on the emulator."
-        raise UserError("\n  ".join([head, *shortfalls]), "\n".join(_advice(graph, in_use())))
-
-
-def _shortfalls(graph: Mapping[str, Any], limits: Thresholds) -> Iterator[str]:
+def shortfalls(graph: Mapping[str, Any], limits: Thresholds) -> Iterator[str]:
+    """How an entry of accuracy.json misses the thresholds."""
+    task = graph.get("task")
+    if task and limits.max_drop is not None:
+        metric = task["metrics"][task["gated"]]
+        if (drop := drops(metric)[0]) > limits.max_drop:
+            changed = f" {task['changed']} of {task['samples']} answers changed." * bool(task["changed"])
+            yield (
+                f"{task['gated']} is {metric['binary']:.4g}, and the float model's {metric['float']:.4g}: "
+                f"worse by {drop:.4g}, above max_drop: {limits.max_drop:g}.{changed}"
+            )
     for output in graph["outputs"]:
         name, agreement, worst = output["name"], output["top1_agreement"], output["worst_sample"]
-        if not output["discrete"] and output["sqnr_db"] < limits.min_sqnr_db:
+        if not output["discrete"] and _is_below(output["sqnr_db"], limits.min_sqnr_db):
             yield (
                 f"{name}: SQNR is {output['sqnr_db']:.2f} dB, below min_sqnr_db: {limits.min_sqnr_db:g}. "
                 f"The worst sample is {worst['source']}, at {worst['sqnr_db']:.1f} dB."
             )
         for part in output.get("parts", ()):
-            if part["sqnr_db"] < limits.min_part_sqnr_db:
+            if _is_below(part["sqnr_db"], limits.min_part_sqnr_db):
                 option = (
                     "min_sqnr_db" if limits.min_part_sqnr_db == limits.min_sqnr_db else "min_part_sqnr_db"
                 )
@@ -59,42 +61,33 @@ def _shortfalls(graph: Mapping[str, Any], limits: Thresholds) -> Iterator[str]:
                     "encoding; as separate `outputs` of the simplify stage, each part has its own."
                 )
         needed = limits.min_top1_agreement
-        if needed is None and output["discrete"]:
+        if needed is None and output["discrete"] and not task:
             needed = DISCRETE_AGREEMENT
-        if needed is not None and agreement is not None and agreement < needed:
+        if agreement is not None and _is_below(agreement, needed):
             yield f"{name}: top-1 agreement is {agreement:.4g}, below min_top1_agreement: {needed:g}."
     if limits.min_top1_agreement and all(output["top1_agreement"] is None for output in graph["outputs"]):
         yield "min_top1_agreement is set, but no output has classes to choose from. Use a `metric` instead."
     metric = graph["metric"]
-    if metric and limits.min_metric is not None and metric["value"] < limits.min_metric:
+    if metric and _is_below(metric["value"], limits.min_metric):
         yield f"{metric['name']} is {metric['value']:.4g}, below min_metric: {limits.min_metric:g}."
 
 
-def _advice(graph: Mapping[str, Any], in_use: InUse) -> Iterator[str]:
-    layers: Sequence[Mapping[str, Any]] = graph["layers"]
-    if not layers:
-        yield "Check that the samples are prepared as in training."
-        if not in_use.activations:
-            yield "In fp16, values past 65504 overflow."
-        yield "Or calibrate the float model with `precision: auto`."
-        return
-    ranked = sorted(layers, key=lambda layer: min(layer["weights_db"], layer["activations_db"]))
-    yield "The layers that add the most error, simulated on calibration samples:"
-    for layer in ranked[:_SHOWN_LAYERS]:
-        part = "weights" if layer["weights_db"] < layer["activations_db"] else "activations"
-        yield f"  {layer['node']} ({layer['op_type']}): {layer[f'{part}_db']:.1f} dB from its {part}"
-    first = ranked[0]
-    choices = ["`recipe: accurate`"] * (in_use.recipe != "accurate")
-    if first["weights_db"] < first["activations_db"] and in_use.weights.get(first["node"], 8) < 16:
-        name, precision = first["node"], "w16a16"
-        choices += ["`precision: auto` with `max_weight_bits: 16`"] * (16 not in in_use.weights.values())
-    elif in_use.activations.get(first["node"], 8) < 16:
-        name, precision = first["tensor"], "w8a16"
-        choices.append("`precision: w8a16`")
-    else:
-        name, precision = first["node"], "fp16"
-    others = f"try {', '.join(choices)}, or " if choices else ""
-    yield f"On calibrate, {others}widen single layers:"
-    yield f"  overrides: {{{json.dumps(name)}: {{precision: {precision}}}}}"
-    if layers[-1]["cumulative_db"] > min(o["sqnr_db"] for o in graph["outputs"]) + _SIMULATION_GAP_DB:
-        yield "The calibration samples do much better than the held-out ones: add more varied samples."
+def _is_below(value: float, limit: float | None) -> bool:
+    return limit is not None and value < limit
+
+
+def doubt(task: Mapping[str, Any], max_drop: float) -> str:
+    """Why other samples could well give the other verdict, or ""."""
+    _, least, most = drops(task["metrics"][task["gated"]])
+    is_open = least <= max_drop < most
+    if not is_open and task["samples"] >= FEWEST_SAMPLES:
+        return ""
+    why = (
+        f"the drop may be anything from {least:.2g} to {most:.2g}"
+        if is_open
+        else f"it takes {FEWEST_SAMPLES}"
+    )
+    return (
+        f"{task['samples']} samples are too few to decide whether {task['gated']} is within max_drop: "
+        f"{max_drop:g}; {why}. Hold out more."
+    )

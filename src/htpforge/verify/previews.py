@@ -2,15 +2,26 @@
 
 import base64
 import io
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 _PICTURE_SIZE = (320, 160)
+_BOX_COLOR = (255, 0, 80)
 
 
-def picture(values: np.ndarray, *, bgr: bool = False, scale_as: np.ndarray | None = None) -> str | None:
-    """A PNG `data:` URL of the batch's first item, if the tensor has the shape of an image."""
+def picture(
+    values: np.ndarray,
+    *,
+    bgr: bool = False,
+    scale_as: np.ndarray | None = None,
+    boxes: Sequence[tuple[str, np.ndarray]] = (),
+) -> str | None:
+    """A PNG `data:` URL of the batch's first item, if the tensor has the shape of an image.
+
+    Each of `boxes` is a caption, and corners in the tensor's pixels.
+    """
     if values.ndim != 4 or not (values.shape[1] in (1, 3) or values.shape[3] in (1, 3)):
         return None
     pixels = values[0].transpose(1, 2, 0) if values.shape[1] in (1, 3) else values[0]
@@ -21,7 +32,13 @@ def picture(values: np.ndarray, *, bgr: bool = False, scale_as: np.ndarray | Non
     shades = np.nan_to_num((pixels.astype(np.float64) - low) / (high - low or 1))
     levels = np.rint(np.clip(shades, 0, 1) * 255).astype(np.uint8)[..., :: -1 if bgr else 1]
     image = Image.fromarray(levels.squeeze(2) if levels.shape[2] == 1 else levels)
-    image.thumbnail(_PICTURE_SIZE)
+    image.thumbnail((_PICTURE_SIZE[0],) * 2 if boxes else _PICTURE_SIZE)
+    if boxes:
+        draw = ImageDraw.Draw(image := image.convert("RGB"))
+        for caption, corners in boxes:
+            points = [(x, y) for x, y in (corners * image.width / pixels.shape[1]).tolist()]
+            draw.line(points + points[:1], _BOX_COLOR)
+            draw.text(points[0], caption, _BOX_COLOR)
     file = io.BytesIO()
     image.save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

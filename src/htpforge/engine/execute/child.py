@@ -11,26 +11,24 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from htpforge.api import Artifact, Context, OptionError
+from htpforge.engine.execute.job import EVIDENCE, Given, Job
 from htpforge.errors import BuildWarning, UserError
 from htpforge.pipeline.model import dotted, option_at, with_option
 from htpforge.pipeline.stage_types import describe_crash, load_function, load_stage_type
 
-if TYPE_CHECKING:
-    from htpforge.engine.execute.job import Given, Job
-
 _PROGRESS_INTERVAL = 0.1
 
 
-def _artifact(given: "Given", root: Path) -> Artifact:
+def _artifact(given: Given, root: Path) -> Artifact:
     files = {name: root / path for name, path in given["files"].items()}
     companions = {type_: _artifact(other, root) for type_, other in given["companions"].items()}
     return Artifact(files, given["axes"], given["stage"], companions)
 
 
-def _call(job: "Job", outputs: dict[str, str], root: Path, send: Callable[..., None]) -> None:
+def _call(job: Job, outputs: dict[str, str], root: Path, send: Callable[..., None]) -> None:
     last = 0.0
 
     def progress(label: str, done: int, total: int) -> None:
@@ -56,12 +54,16 @@ def _call(job: "Job", outputs: dict[str, str], root: Path, send: Callable[..., N
             options = with_option(options, pointer, load_function(root, option_at(options, pointer)))
         except UserError as error:
             raise OptionError(dotted(pointer), error.message, error.fix) from error
-    artifacts = {name: [_artifact(one, root) for one in job["inputs"].get(name, ())] for name in type_.inputs}
+    names = [*type_.inputs, *job["inputs"]]
+    artifacts = {name: [_artifact(one, root) for one in job["inputs"].get(name, ())] for name in names}
     paths = {name: Path(path) for name, path in outputs.items()}
-    type_.run(Context(artifacts, options, paths, job["provenance"], progress))
+    evidence, run = paths.pop(EVIDENCE, None), type_.run
+    if job["step"] == "measure" and type_.measure:
+        run, options = type_.measure, {name: v for name, v in options.items() if name not in type_.thresholds}
+    run(Context(artifacts, options, paths, job["provenance"], progress, evidence))
 
 
-def run_stage(job: "Job", outputs: dict[str, str], send: Callable[..., None]) -> int:
+def run_stage(job: Job, outputs: dict[str, str], send: Callable[..., None]) -> int:
     """Run it with the current folder as the repo's root, and give the exit code."""
     root = Path(os.getcwd())
     faulthandler.enable()

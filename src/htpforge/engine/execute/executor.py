@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from htpforge.api import Progress
 from htpforge.engine.execute.blas import common_kernels
-from htpforge.engine.execute.job import Job
+from htpforge.engine.execute.job import EVIDENCE, Job
 from htpforge.engine.execute.observed import NOT_OBSERVED, reads_of, scope_of
 from htpforge.engine.execute.shell import render
 from htpforge.engine.keys.reads import ReadChecker
@@ -48,6 +48,7 @@ class StageError(PlacedError):
         super().__init__(place, message, fix)
         self.explained = explained
         self.reads: Reads = {}  # Up to the failure.
+        self.evidence: dict[str, str] = {}  # File name -> ref: what a gate has left to look at.
         self.args = (place, message, fix, explained)
 
 
@@ -182,6 +183,9 @@ class Executor:
         order["libraries"] = [name for code in job["code"] for name in code["libraries"] if job["uses"]]
         order["scratch"] = [str(scratch), str(work)]
         order |= {"job": job, "outputs": outputs} if job["uses"] else {"shell": self._shell(job, outputs)}
+        if job["step"] == "judge":
+            order |= {"outputs": outputs | {EVIDENCE: str(scratch / EVIDENCE)}, "append": True}
+            os.makedirs(scratch / EVIDENCE)
         if observed:
             order["scope"] = scope_of(job, self.root, self.store.folder, order.get("shell", ""))
         try:
@@ -213,6 +217,8 @@ class Executor:
             return Record(self.store.take(scratch, job["outputs"]), warnings, reads)
         except StageError as error:
             error.reads = error.reads or reads
+            if error.explained and job["step"] == "judge":
+                error.evidence = {file.name: self.store.add(file) for file in (scratch / EVIDENCE).iterdir()}
             raise
         except OSError as error:
             if isinstance(error.filename, str):
@@ -225,6 +231,7 @@ class Executor:
 
     def _familiar(self, text: str, job: Job, scratch: Path) -> str:
         """A text with the paths that the user knows in place of scratch ones."""
+        text = text.replace(f"{scratch}/{EVIDENCE}/", f"{scratch}/")
         text = text.replace(f"{scratch}/", f"{folder_of(job['task'])}/")
         text = text.replace(f"{self.root}/", "")
         for path, name in job["known_as"].items():

@@ -163,7 +163,7 @@ class _Server:
             if "scope" not in order:
                 self.close()
             try:
-                with open(order["log"], "wb") as log:
+                with open(order["log"], "ab" if order.get("append") else "wb") as log:
                     pid = self._start(order, log.fileno())
             except OSError as error:
                 self.send(exit=1, os_error=[error.errno, error.strerror, error.filename])

@@ -2,11 +2,14 @@
 
 from typing import Any, TypedDict
 
+from htpforge.api import MEASUREMENT
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 from htpforge.engine.store.artifacts import WORK
 from htpforge.pipeline.model import Code, Link, Piece, Pointer, with_option
 
 JOB_VERSION = 1
+EVIDENCE = ".evidence"
+"""Among the scratch paths of a gate's second step, the folder for what it leaves when it fails."""
 
 
 class Given(TypedDict):
@@ -39,6 +42,7 @@ class Job(TypedDict):
     env: dict[str, str | None]  # None unsets a variable.
     provenance: dict[str, Any]
     timeout: float | None
+    step: str  # Of a gate: "measure" or "judge". Otherwise "".
 
 
 def make_job(key: TaskKey, keys: TaskKeys) -> Job:
@@ -68,6 +72,9 @@ def make_job(key: TaskKey, keys: TaskKeys) -> Job:
     for name, found in key.sources.items():
         inputs[name] = [{"files": {name: s.path}, "axes": {}, "stage": "", "companions": {}} for s in found]
         known_as |= {source.path: source.label for source in found if "://" in source.label}
+    if key.measurement:
+        staged[path := f"{work}/.{MEASUREMENT}"] = key.measurement
+        inputs[MEASUREMENT] = [{"files": {MEASUREMENT: path}, "axes": {}, "stage": "", "companions": {}}]
     options = task.options
     for pointer, source in zip(task.paths, key.path_options, strict=True):
         options = with_option(options, pointer, source.path)
@@ -92,4 +99,5 @@ def make_job(key: TaskKey, keys: TaskKeys) -> Job:
         "env": key.env,
         "provenance": key.provenance,
         "timeout": task.timeout,
+        "step": "measure" if key.measures else "judge" if key.measurement else "",
     }

@@ -5,11 +5,11 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from htpforge.api import OptionError, Progress, StageType
+from htpforge.api import MEASUREMENT, OptionError, Progress, StageType
 from htpforge.engine.keys.frozen import thaw
 from htpforge.engine.keys.sources import Source, Sources
 from htpforge.engine.store.content import ABSENT, REF, Snapshot, sha256_of
@@ -66,6 +66,8 @@ class TaskKey:
     doubt: str = ""
     frozen: dict[str, str] = field(default_factory=dict)  # Output -> the repo's file for it; "" if empty.
     warnings: list[str] = field(default_factory=list)  # Those that were frozen with it.
+    measures: bool = False  # It stands for a gate's first step.
+    measurement: str = ""  # For the second step, the ref of what the first gave.
 
     def note(self, snapshot: Snapshot) -> str:
         self.read[snapshot.path] = snapshot
@@ -100,6 +102,21 @@ class TaskKeys:
             key.digest = digest([_KEY_VERSION, sorted(key.facts.items())])
             self.made[task.name] = key
         return self.made[task.name]
+
+    def first_step(self, key: TaskKey) -> TaskKey:
+        """The key of a gate's measurement, which is without its thresholds. Other tasks have one step."""
+        thresholds = self.plan.stages[key.task.stage]["thresholds"]
+        if thresholds is None:
+            return key
+        left_out = {f"option {name}" for name in thresholds}
+        facts = {fact: value for fact, value in key.facts.items() if fact not in left_out}
+        return replace(
+            key,
+            task=replace(key.task, outputs={MEASUREMENT: MEASUREMENT}),
+            facts=facts,
+            digest=digest([_KEY_VERSION, MEASUREMENT, sorted(facts.items())]),
+            measures=True,
+        )
 
     def fitting(self, key: TaskKey, records: Iterable[Record]) -> Record | None:
         """The first of a key's records whose reads are still so."""

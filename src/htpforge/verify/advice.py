@@ -1,0 +1,180 @@
+"""What to change after a failed gate. Each change is tried in simulation, on calibration samples."""
+
+import contextlib
+import io
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from htpforge.api import Progress
+from htpforge.errors import UserError
+from htpforge.evaluation.evaluate import Evaluation
+from htpforge.model.io import load
+from htpforge.model.metadata import RECIPE
+from htpforge.model.static import StaticModel
+from htpforge.qnn.socs import Soc
+from htpforge.quant.core import ops
+from htpforge.quant.core.assign import Grids
+from htpforge.quant.core.read import read_model
+from htpforge.quant.core.run import CpuSession, decibels, energy
+from htpforge.quant.core.scheme import FP16, PRECISIONS, Precision, Scheme, with_overrides
+from htpforge.quant.formats.qdq import from_qdq
+from htpforge.quant.measure.output_error import typical_share
+from htpforge.quant.measure.parts import Parts, find_parts, pieces
+from htpforge.quant.measure.simulate import simulated
+from htpforge.quant.search.recipes import Calibrator
+from htpforge.samples.store import Split, read_samples
+from htpforge.verify.accuracy import Reference
+
+SIMULATED_SAMPLES = 48
+LEAST_GAIN_DB = 1
+_SHOWN_LAYERS = 5
+_WIDENED_LAYERS = 3
+_SIMULATION_GAP_DB = 10
+_NAMES = {precision: name for name, precision in PRECISIONS.items()}
+Layer = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Figures:
+    sqnr_db: float  # Of a typical sample.
+    drop: float
+
+
+def advise(
+    graph: Mapping[str, Any], reference: Reference, options: Mapping[str, Any], soc: Soc, progress: Progress
+) -> Iterator[str]:
+    """`graph` is the entry of accuracy.json that failed, and `options` are the verify stage's."""
+    layers: Sequence[Layer] = graph["layers"]
+    if not layers or reference.quantized is None:
+        yield "htpforge chose no encodings for this model, so it has no change to simulate."
+        yield "Check that the samples are prepared as in training. In fp16, values past 65504 overflow."
+        return
+    ranked = sorted(layers, key=lambda layer: min(layer["weights_db"], layer["activations_db"]))
+    yield "The layers that add the most error, simulated on calibration samples:"
+    for layer in ranked[:_SHOWN_LAYERS]:
+        cause = _cause(layer)
+        yield f"  {layer['node']} ({layer['op_type']}): {layer[f'{cause}_db']:.1f} dB from its {cause}"
+    yield from _simulated_changes(graph, ranked, reference, options, soc, progress)
+    if layers[-1]["cumulative_db"] > min(o["sqnr_db"] for o in graph["outputs"]) + _SIMULATION_GAP_DB:
+        yield "The calibration samples do much better than the held-out ones, so they may lack variety."
+
+
+def _cause(layer: Layer) -> str:
+    return "weights" if layer["weights_db"] < layer["activations_db"] else "activations"
+
+
+def _simulated_changes(
+    graph: Mapping[str, Any],
+    ranked: Sequence[Layer],
+    reference: Reference,
+    options: Mapping[str, Any],
+    soc: Soc,
+    progress: Progress,
+) -> Iterator[str]:
+    assert reference.quantized
+    model, quantized, everything = (
+        load(reference.model),
+        load(reference.quantized),
+        read_samples(reference.samples),
+    )
+    net, samples = read_model(model), everything.calibration.spread(SIMULATED_SAMPLES)
+    evaluation, parts = (
+        reference.evaluation(options, model, everything, "calibration"),
+        find_parts(net, samples),
+    )
+    built, grids = from_qdq(read_model(quantized))
+    grids.arch = soc.arch
+    in_use = _scheme_of(net, built, grids, soc)
+    recipe = next((entry.value for entry in quantized.metadata_props if entry.key == RECIPE), "accurate")
+    now, helpful, tried = _simulate(net, built, grids, samples, parts, evaluation), [], []
+    calibrators: dict[str, Calibrator] = {}
+    for change, scheme, its_recipe in _changes(net, in_use, recipe, ranked):
+        with contextlib.suppress(UserError), contextlib.redirect_stdout(io.StringIO()):
+            if its_recipe not in calibrators:
+                calibrators[its_recipe] = Calibrator(net, scheme, samples, its_recipe, progress)
+            made = calibrators[its_recipe].quantize(scheme)
+            then = _simulate(net, made.net, made.grids, samples, parts, evaluation)
+            tried.append(change.partition(": {")[0])
+            if then.sqnr_db >= now.sqnr_db + LEAST_GAIN_DB and (then.drop < now.drop or then.drop <= 0):
+                helpful.append((change, then))
+
+    def words(figures: _Figures) -> str:
+        drop = f", {graph['task']['gated']} worse by {figures.drop:.4f}" if evaluation else ""
+        return f"{figures.sqnr_db:.1f} dB{drop}"
+
+    start = f"Simulated on {len(samples)} calibration samples, this build gives {words(now)}."
+    if not helpful:
+        yield f"{start} No change to calibrate helped{f' ({len(tried)} were tried)' * bool(tried)}."
+        return
+    yield f"{start} On calibrate, each of these helps:"
+    yield from (f"  {change}  # {words(then)}" for change, then in helpful)
+
+
+def _scheme_of(net: StaticModel, built: StaticModel, grids: Grids, soc: Soc) -> Scheme:
+    """The precision that each layer has in the quantized model."""
+    layers, per_channel, weighted = {}, False, []
+    for node in (node for node in built.nodes if built.is_activation(node.outputs[0])):
+        result = grids.tensors.get(node.outputs[0])
+        weights = grids.tensors.get(node.input(1)) if ops.has_weights(built, node) else None
+        layers[node.name] = Precision(max(weights.bits if weights else 8, 8), result.bits) if result else FP16
+        weighted += [layers[node.name]] if weights else []
+        per_channel |= bool(weights and weights.axis is not None)
+    [(usual, _)] = Counter(weighted or layers.values()).most_common(1)
+    odd = {n.name: layers[n.name] for n in net.nodes if layers.get(n.name, usual) != usual}
+    return Scheme(usual, per_channel or not weighted, odd, soc=soc)
+
+
+def _changes(
+    net: StaticModel, in_use: Scheme, recipe: str, ranked: Sequence[Layer]
+) -> Iterator[tuple[str, Scheme, str]]:
+    """As the user would write it, with its scheme and recipe. The cheapest on the chip come first."""
+    if recipe != "accurate":
+        yield "recipe: accurate", in_use, "accurate"
+    if not in_use.per_channel:
+        yield "weight_scheme: per_channel", replace(in_use, per_channel=True), recipe
+    nodes, overrides = {node.name: node for node in net.nodes}, {}
+    for layer in ranked[:_WIDENED_LAYERS]:
+        has = in_use.of(nodes[layer["node"]])
+        if _cause(layer) == "weights" and has.weights == 8 and in_use.soc.wide_weights:
+            overrides[layer["node"]] = {"precision": "w16a16"}
+        elif _cause(layer) == "activations" and has.activations == 8:
+            overrides[layer["tensor"]] = {"precision": "w8a16"}
+    if overrides:
+        entries = (
+            f"{json.dumps(name)}: {{precision: {each['precision']}}}" for name, each in overrides.items()
+        )
+        yield f"overrides: {{{', '.join(entries)}}}", with_overrides(net, in_use, overrides), recipe
+    wider = PRECISIONS["w8a16" if in_use.default.activations == 8 else "w16a16"]
+    if wider != in_use.default and (wider.weights == 8 or in_use.soc.wide_weights):
+        kept = {name: each for name, each in in_use.layers.items() if each == FP16 or each > wider}
+        yield f"precision: {_NAMES[wider]}", replace(in_use, default=wider, layers=kept), recipe
+
+
+def _simulate(
+    net: StaticModel,
+    built: StaticModel,
+    grids: Grids,
+    samples: Split,
+    parts: Parts,
+    evaluation: Evaluation | None,
+) -> _Figures:
+    exact, rough = CpuSession(net), CpuSession(simulated(built, grids))
+    energies, cases = [], []
+    for index, feed in enumerate(samples):
+        expected, actual = exact(feed), rough(feed)
+        pairs = [
+            pair
+            for name in expected
+            for pair in zip(
+                *(pieces(parts, name, x[name].astype(float)) for x in (expected, actual)), strict=True
+            )
+        ]
+        energies.append([[energy(a) for a, _ in pairs], [energy(a - b) for a, b in pairs]])
+        cases += evaluation.cases(index, samples.sources[index], feed, expected, actual) if evaluation else []
+    drop = evaluation.drop(cases) if evaluation and cases else 0
+    return _Figures(decibels(1, typical_share(np.array(energies))), drop)
