@@ -1,13 +1,13 @@
 """Accuracy on the HTP emulator, QNN ops and binary size, beside the standard route.
 
-    python benchmarks/accuracy.py [--models rec det cls ori] [--precisions w8a8 w8a16 auto]
+    python benchmarks/accuracy.py [--models rec det cls ori] [--precisions w8a8 w8a16 auto] [--seed 0]
 
-Both routes calibrate on the same three quarters of the images (the real ones, and rendered text), and are
-scored on the rest against their own float model. `auto` has a target of 30 dB and may widen weights.
+Both routes calibrate on the same 96 images, and are scored against their own float model on others: a quarter
+of the real ones, and 200 rendered ones (64 for cls and ori), whose labels give CER and hmean.
+`auto` has a target of 30 dB and may widen weights.
 """
 
 import argparse
-import itertools
 import json
 import multiprocessing
 import os
@@ -22,28 +22,30 @@ import numpy as np
 import ocr
 import standard_route
 
+from htpforge.evaluation.evaluate import Evaluation
+from htpforge.model.arrays import Feed
 from htpforge.model.io import load
-from htpforge.runners.emulator import Emulator
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import Split, read_samples
 
 AUTO = {"target_sqnr_db": 30, "max_weight_bits": 16}
+CALIBRATION = 96
 Score = dict[str, Any]
 
 
-def text_of(probabilities: np.ndarray) -> list[int]:
-    """Greedy CTC decoding, to character numbers."""
-    return [int(best) for best, _ in itertools.groupby(probabilities[0].argmax(-1)) if best]
-
-
-def score(name: str, float_model: Path, holdout: Split, results: Iterable[np.ndarray]) -> Score:
-    session, signal, noise, same = cpu_session(load(float_model)), 0.0, 0.0, 0
-    for feed, result in zip(holdout, results, strict=True):
-        expected = session.run(None, feed)[0].astype(np.float64)
+def score(name: str, float_model: Path, repo: Path, results: Iterable[Feed]) -> Score:
+    model, samples = load(float_model), read_samples(repo / "artifacts" / "samples" / "samples")
+    labels, task = repo / "artifacts" / "samples" / "labels.json", ocr.task_of(name)
+    evaluation = Evaluation.of(task, model, labels, samples, "holdout") if task else None
+    session, signal, noise, cases = cpu_session(model), 0.0, 0.0, []
+    for index, (feed, result) in enumerate(zip(samples.holdout, results, strict=True)):
+        expected, (actual,) = session.run(None, feed)[0].astype(np.float64), result.values()
         signal += np.square(expected).sum()
-        noise += np.square(expected - result).sum()
-        same += name == "rec" and text_of(expected) == text_of(result)
-    return {"db": 10 * np.log10(signal / max(noise, 1e-30)), "text": same / len(holdout)}
+        noise += np.square(expected - actual).sum()
+        if evaluation:
+            cases += evaluation.cases(index, samples.holdout.sources[index], feed, {"y": expected}, {"y": actual})
+    metric = next(iter(evaluation.metrics(cases).values())) if evaluation else None
+    return {"db": 10 * np.log10(signal / max(noise, 1e-30)), "metric": metric}
 
 
 def holdout_of(repo: Path) -> Split:
@@ -52,12 +54,9 @@ def holdout_of(repo: Path) -> Split:
 
 def ours(name: str, precision: str, repo: Path) -> Score:
     ocr.run(ocr.doit(), repo)
-    artifacts, holdout = repo / "artifacts", holdout_of(repo)
+    artifacts = repo / "artifacts"
     binary = artifacts / "compile" / "context.bin"
-    info = json.loads(binary.with_suffix(".json").read_text())
-    with Emulator(binary, info) as emulator:
-        results = (next(iter(out.values())) for out in emulator.run(info["graphs"][0]["name"], holdout))
-        found = score(name, artifacts / "simplify" / "model.onnx", holdout, results)
+    found = score(name, artifacts / "simplify" / "model.onnx", repo, ocr.emulated(repo))
     nodes = json.loads((artifacts / "codegen" / "model_net.json").read_text())["graph"]["nodes"]
     return found | {"ops": len(nodes), "bytes": binary.stat().st_size}
 
@@ -70,20 +69,19 @@ def theirs(name: str, precision: str, repo: Path) -> Score:
         shutil.rmtree(out, ignore_errors=True)
         samples = holdout.files[0].parents[1] / "calibration"
         (wrapper,) = standard_route.build(model.peer_onnx, model.shape, samples, precision, out, dump=True)
-        results = standard_route.emulate(wrapper, (feed["x"] for feed in holdout))
-        found = score(name, out / "static.onnx", holdout, results)
+        found = score(name, out / "static.onnx", repo, standard_route.emulate(wrapper, holdout))
         found |= {"ops": standard_route.op_count(wrapper), "bytes": standard_route.binary_size(wrapper)}
         saved.write_text(json.dumps(found))
     return json.loads(saved.read_text())
 
 
-def job(route: str, name: str, precision: str, recipe: str, held_out: int, seed: int, work: Path) -> Score:
+def job(route: str, name: str, precision: str, recipe: str, seed: int, work: Path) -> Score:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the QNN libraries print as they go
-    repo = work / f"{route}-{name}-{precision}-{held_out}-{seed}"
+    repo = work / f"{route}-{name}-{precision}-{seed}"
     options = {"precision": precision, "recipe": recipe} | (AUTO if precision == "auto" else {})
-    ocr.write_repo(repo, ocr.MODELS[name], 4 * held_out, options, seed)
+    ocr.write_repo(repo, ocr.MODELS[name], CALIBRATION, options, seed, 200 if ocr.task_of(name) else 64)
     found = (ours if route == "ours" else theirs)(name, precision, repo)
-    os.write(2, f"{route} {name} {precision}: {found['db']:.1f} dB\n".encode())
+    os.write(2, f"{route} {name} {precision}: {found['db']:.1f} dB {found['metric'] or ''}\n".encode())
     return found
 
 
@@ -91,7 +89,8 @@ def row(name: str, precision: str, scores: dict[tuple[str, str, str], Score]) ->
     own, peer = scores["ours", name, precision], scores.get(("peer", name, precision))
     cells = [name, precision, f"{own['db']:.1f}"]
     size = f"{own['bytes'] / 1e6:.2f}"
-    text = f"{own['text']:.0%}" + (f" / {peer['text']:.0%}" if peer else "") if name == "rec" else ""
+    values = [own["metric"]["float"], *(s["metric"]["binary"] for s in (own, peer) if s)] if own["metric"] else []
+    text = " / ".join(f"{100 * value:.2f}" for value in values)) if name == "rec" else ""
     if peer:
         cells += [f"{peer['db']:.1f}", f"{own['db'] - peer['db']:+.1f}"]
         cells += [f"{own['ops']} / {peer['ops']} = {own['ops'] / peer['ops']:.2f}"]
@@ -104,9 +103,8 @@ def row(name: str, precision: str, scores: dict[tuple[str, str, str], Score]) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=list(ocr.MODELS), default=list(ocr.MODELS))
-    parser.add_argument("--precisions", nargs="+", default=["w8a8", "w8a16", "auto"])
+    parser.add_argument("--precisions", nargs="+", default=["w8a8", "w8a16"])
     parser.add_argument("--recipe", default="accurate")
-    parser.add_argument("--held-out", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0, help="of the rendered images")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument(
@@ -125,14 +123,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(given.jobs, spawn) as pool:
         work = (given.work or Path(scratch)).resolve()
         futures = {
-            run: pool.submit(job, *run, given.recipe, given.held_out, given.seed, work) for run in runs
+            run: pool.submit(job, *run, given.recipe, given.seed, work) for run in runs
         }
         scores = {run: future.result() for run, future in futures.items()}
-    print(
-        f"SM8650 on the emulator; {3 * given.held_out} calibration and {given.held_out} held-out samples.\n"
-    )
     header = ["Model", "Precision", "dB", "Peer dB", "Gain", "QNN ops / peer's", "MB / peer's"]
-    ocr.print_table([*header, "Same text / peer's"], [row(*case, scores) for case in cases])
+    ocr.print_table([*header, "CER or hmean, %: float / ours / peer's"], [row(*case, scores) for case in cases])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
-"""Seeded images of rendered text, to add to the few real ones. The same arguments give the same files."""
+"""Seeded images of rendered text with their labels, and sentences. The same arguments give the same data."""
 
+import json
+import math
 import random
+import re
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
@@ -13,6 +16,12 @@ WORDS = (  # noqa: SIM905
     "service shop south station street table ticket total travel valid water weight west window yellow"
 ).split()
 SEED_STRIDE = 1_000_000
+_REVIEW = (
+    "the plot|her acting|this sequel|the ending|every scene|the music|its humour|the dialogue|the first hour",
+    "is|feels|was|seems|turns out|is never|is rarely|remains",
+    "quite|utterly|a little|oddly|too|wonderfully|painfully|mostly|almost",
+    "dull|moving|clever|predictable|fresh|slow|charming|loud|honest|forgettable|strange|simple|brave|cheap",
+)
 
 
 def phrase(rng: random.Random, words: int) -> str:
@@ -31,7 +40,7 @@ def _colours(rng: random.Random) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (light, dark) if rng.random() < 0.75 else (dark, light)
 
 
-def render_line(rng: random.Random) -> Image.Image:
+def render_line(rng: random.Random) -> tuple[Image.Image, str]:
     font = ImageFont.load_default(rng.randrange(22, 44))
     text = phrase(rng, rng.randint(1, 2))
     left, top, right, bottom = (int(edge) for edge in font.getbbox(text))
@@ -41,34 +50,59 @@ def render_line(rng: random.Random) -> Image.Image:
     bold = int(rng.random() < 0.3)
     ImageDraw.Draw(image).text((margin - left, margin - top), text, ink, font, stroke_width=bold)
     image = image.rotate(rng.uniform(-1.5, 1.5), Image.Resampling.BICUBIC, fillcolor=paper)
-    return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.9)))
+    return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.9))), text
 
 
-def render_page(rng: random.Random) -> Image.Image:
+def render_page(rng: random.Random) -> tuple[Image.Image, str]:
+    """The label is in PaddleOCR's form. A box leaves a quarter of the font's size round its line."""
     paper, ink = _colours(rng)
     image = Image.new("RGB", (rng.randrange(480, 720), rng.randrange(480, 720)), paper)
     draw = ImageDraw.Draw(image)
-    top = rng.randrange(10, 60)
+    top, lines = rng.randrange(10, 60), []
     while top < image.height - 60:
         size = rng.randrange(18, 44)
         position = (rng.randrange(10, image.width // 3), top)
-        draw.text(position, phrase(rng, rng.randint(1, 4)), ink, ImageFont.load_default(size))
+        text, font = phrase(rng, rng.randint(1, 4)), ImageFont.load_default(size)
+        draw.text(position, text, ink, font)
+        (x0, y0, x1, y1), room = draw.textbbox(position, text, font), size / 4
+        x0, y0, x1, y1 = x0 - room, y0 - room, min(x1 + room, image.width), y1 + room
+        lines.append((text, [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]))
         top += size + rng.randrange(14, 60)
         if rng.random() < 0.15:
             draw.line((0, top - 6, image.width, top - 6), ink)
-    image = image.rotate(rng.uniform(-4, 4), Image.Resampling.BICUBIC, fillcolor=paper)
-    return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.8)))
+    image = image.rotate(angle := rng.uniform(-4, 4), Image.Resampling.BICUBIC, fillcolor=paper)
+    centre, turn = complex(*image.size) / 2, math.e ** (-1j * math.radians(angle))
+    turned = [(text, [(complex(*p) - centre) * turn + centre for p in corners]) for text, corners in lines]
+    boxes = [{"transcription": t, "points": [[round(p.real), round(p.imag)] for p in ps]} for t, ps in turned]
+    return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.8))), json.dumps(boxes)
 
 
-def make_lines(folder: Path, count: int, seed: int = 0) -> None:
-    """Add `count` cropped lines of text to the folder."""
+def make_images(folder: Path, kind: str, count: int, seed: int = 0, first: int = 0) -> str:
+    """Add `count` "lines" or "pages" to the folder, and give the text of their label file."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number in range(count):
-        render_line(random.Random(seed * SEED_STRIDE + number)).save(folder / f"rendered_{number:04}.png")
+    render, labels = render_line if kind == "lines" else render_page, ""
+    for number in range(first, first + count):
+        image, label = render(random.Random(seed * SEED_STRIDE + number))
+        image.save(folder / f"rendered_{number:04}.png")
+        labels += f"rendered_{number:04}.png\t{label}\n"
+    return labels
 
 
-def make_pages(folder: Path, count: int, seed: int = 0) -> None:
-    """Add `count` pages of text to the folder."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for number in range(count):
-        render_page(random.Random(seed * SEED_STRIDE + number)).save(folder / f"rendered_{number:04}.png")
+def _review(rng: random.Random) -> str:
+    def clause() -> str:
+        return " ".join(rng.choice(choices.split("|")) for choices in _REVIEW)
+
+    return rng.choice(["{0}.", "{0}, but {1}.", "Although {0}, {1}.", "{0} and {1}!"]).format(
+        clause(), clause()
+    )
+
+
+def sentences(count: int, seed: int = 0) -> list[str]:
+    """No two alike. Half are made-up remarks on films, and half are from Python's own manual."""
+    from pydoc_data.topics import topics
+
+    prose = re.findall(r"(?<=\. )[A-Z][a-z ,'-]{30,140}\.", " ".join(" ".join(topics.values()).split()))
+    rng = random.Random(seed)
+    reviews = list(dict.fromkeys(_review(rng) for _ in range(count)))[: count // 2]
+    found = reviews + rng.sample(sorted(set(prose)), count - len(reviews))
+    return rng.sample(found, count)

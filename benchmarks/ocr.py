@@ -5,12 +5,18 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 LINE = {"resize": "pad", "color": "BGR", "mean": 0.5, "std": 0.5}
 PAGE = {"resize": "stretch", "color": "BGR", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+TO_BINARY: dict[str, Any] = {
+    "codegen": {"uses": "qnn_codegen"},
+    "compile": {"uses": "htp_compile", "with": {"soc": "SM8650"}},
+}
 
 
 @dataclass(frozen=True)
@@ -39,18 +45,36 @@ def test_data() -> Path:
     return Path(os.environ["HTPFORGE_TEST_DATA"]).resolve()
 
 
+def task_of(name: str) -> dict[str, Any]:
+    """verify's options for a model whose rendered images have labels."""
+    dictionary = test_data() / "models" / MODELS["rec"].folder / "ppocr_keys_v1.txt"
+    tasks = {"rec": {"task": "text_recognition", "dictionary": dictionary}, "det": {"task": "text_detection"}}
+    return tasks.get(name, {})  # type: ignore[return-value]
+
+
 def write_repo(
-    repo: Path, model: Model, images: int, calibrate: dict[str, Any], seed: int = 0, **top: Any
+    repo: Path,
+    model: Model,
+    images: int,
+    calibrate: dict[str, Any],
+    seed: int = 0,
+    held_out: int = 0,
+    **top: Any,
 ) -> None:
-    """A repo that builds the model up to its binary, on the real images and enough rendered ones."""
+    """A repo that builds the model up to its binary, on the real images and enough rendered ones.
+
+    With `held_out`, that many more are rendered and labelled. They and a quarter of the real ones are held out.
+    """
     import datasets
 
-    (repo / "images").mkdir(parents=True, exist_ok=True)
     real = sorted((test_data() / "images" / model.images).iterdir())[:images]
+    apart = real[3::4] if held_out else []
+    datasets.make_images(repo / "images", model.images, images - len(real) + len(apart), seed)
+    if held_out:
+        labels = datasets.make_images(repo / "held", model.images, held_out, seed, first=images)
+        (repo / "labels.txt").write_text(labels)
     for file in real:
-        shutil.copyfile(file, repo / "images" / file.name)
-    render = datasets.make_lines if model.images == "lines" else datasets.make_pages
-    render(repo / "images", images - len(real), seed)
+        shutil.copyfile(file, repo / ("held" if file in apart else "images") / file.name)
     stages: dict[str, dict[str, Any]] = {
         "convert": {
             "uses": "paddle_to_onnx",
@@ -59,17 +83,32 @@ def write_repo(
         "simplify": {"uses": "simplify", "with": {"shapes": {"x": model.shape}}},
         "samples": {
             "uses": "samples",
-            "inputs": {"data": "images"},
+            "inputs": {"data": "images"} | ({"holdout": "held", "labels": "labels.txt"} if held_out else {}),
             "with": {"preprocess": model.preprocess} if model.preprocess else {},
         },
         "calibrate": {"uses": "calibrate", "with": calibrate},
-        "codegen": {"uses": "qnn_codegen"},
-        "compile": {"uses": "htp_compile", "with": {"soc": "SM8650"}},
+        **TO_BINARY,
     }
+    write_pipeline(repo, stages, **top)
+
+
+def write_pipeline(repo: Path, stages: dict[str, Any], **top: Any) -> None:
+    """Each stage needs the one before it."""
     for before, name in zip(stages, list(stages)[1:], strict=False):
-        stages[name]["needs"] = [before]
+        stages[name] = stages[name] | {"needs": [before]}
     (repo / "pipeline.yaml").write_text(json.dumps({"version": 1, **top, "stages": stages}, indent=1))
     (repo / "pyproject.toml").write_text('[tool.doit]\nloader = "htpforge"\n')
+
+
+def emulated(repo: Path) -> Iterator[dict[str, Any]]:
+    """What the repo's binary gives for its held-out samples."""
+    from htpforge.runners.emulator import Emulator
+    from htpforge.samples.store import read_samples
+
+    binary = repo / "artifacts" / "compile" / "context.bin"
+    info = json.loads(binary.with_suffix(".json").read_text())
+    with Emulator(binary, info) as emulator:
+        yield from emulator.run(None, read_samples(repo / "artifacts" / "samples" / "samples").holdout)
 
 
 def doit(*words: str) -> list[str]:

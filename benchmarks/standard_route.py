@@ -27,6 +27,7 @@ import onnxruntime
 
 SM8650 = (57, 75)  # SoC id, HTP architecture
 PROVIDER = "QNNExecutionProvider"
+Feed = dict[str, np.ndarray]
 
 
 def fix_shapes(model: Path, shape: Sequence[int], out: Path) -> Path:
@@ -44,13 +45,13 @@ def read_arrays(folder: Path) -> Iterator[np.ndarray]:
         yield loaded if isinstance(loaded, np.ndarray) else loaded[loaded.files[0]]
 
 
-def quantize(static: Path, arrays: Iterable[np.ndarray], precision: str, out: Path) -> Path:
+def quantize(static: Path, samples: Iterable[Feed], precision: str, out: Path) -> Path:
     from onnxruntime import quantization
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
     logging.getLogger().setLevel(logging.ERROR)
     graph = onnx.load(static).graph
-    feeds = ({graph.input[0].name: array} for array in arrays)
+    feeds = iter(samples)
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self) -> dict[str, np.ndarray] | None:
@@ -123,13 +124,12 @@ def binary_size(wrapper: Path) -> int:
     return sum(file.stat().st_size for file in wrapper.parent.glob("*.bin"))
 
 
-def emulate(
-    wrapper: Path, arrays: Iterable[np.ndarray], soc: tuple[int, int] = SM8650
-) -> Iterator[np.ndarray]:
-    """The first output of a compiled model, from the HTP emulator."""
+def emulate(wrapper: Path, feeds: Iterable[Feed], soc: tuple[int, int] = SM8650) -> Iterator[Feed]:
+    """The outputs of a compiled model, from the HTP emulator."""
     session = _session(wrapper, soc, {})
-    for array in arrays:
-        yield session.run(None, {session.get_inputs()[0].name: array})[0]
+    names = [output.name for output in session.get_outputs()]
+    for feed in feeds:
+        yield dict(zip(names, session.run(None, feed), strict=True))
 
 
 def build(
@@ -145,7 +145,8 @@ def build(
     """The whole route, into a new folder. Returns a wrapper for each SoC."""
     out.mkdir(parents=True)
     static = fix_shapes(model, shape, out / "static.onnx")
-    qdq = quantize(static, read_arrays(samples), precision, out / "qdq.onnx")
+    name = onnx.load(static).graph.input[0].name
+    qdq = quantize(static, ({name: array} for array in read_arrays(samples)), precision, out / "qdq.onnx")
     return [compile_model(qdq, out / f"soc{soc[0]}", soc, dump=dump) for soc in socs]
 
 

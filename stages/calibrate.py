@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from htpforge import Context, Input, OptionError, Output, UserError, stage
+from htpforge.evaluation.catalog import TASK_OPTIONS, check_task, versions
 from htpforge.model.staged import external_data, model_outputs, save_model
 from htpforge.qnn.socs import find_soc
 from htpforge.schemas import load
+
+DEFAULT_TARGET_DB = 30
 
 
 def _measures(options: Mapping[str, Any]) -> bool:
@@ -24,10 +27,16 @@ def _tools(options: Mapping[str, Any]) -> Mapping[str, str | Path]:
 
     from htpforge.qnn.sdk.library import WHEEL, is_installed
 
-    return {WHEEL: version(WHEEL) if is_installed() else "missing"}
+    return {WHEEL: version(WHEEL) if is_installed() else "missing", **versions(options)}
 
 
-def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
+def _check(options: dict[str, Any], upstream: Sequence[Any]) -> dict[str, Any]:
+    if "task" in options and options["precision"] != "auto":
+        raise OptionError(
+            "task",
+            f"only precision: auto aims at a task, and precision is {options['precision']}.",
+            "Use precision: auto, or move `task` to the verify stage.",
+        )
     for name in ("overrides", "encodings"):
         if options["precision"] == "keep" and options.get(name):
             raise OptionError(
@@ -46,12 +55,14 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> None:
                 f"{soc.name} is HTP v{soc.arch}, which takes no 16-bit weights.",
                 "Remove `max_weight_bits`, or name a newer chip in `soc`.",
             )
+    return check_task(options if "task" in options else {"target_sqnr_db": DEFAULT_TARGET_DB} | options)
 
 
 @stage(
     inputs={
         "model": Input("static_onnx", related=external_data),
         "samples": Input("samples", optional=True, when=_measures),
+        "labels": Input("labels", optional=True, when=lambda options: "task" in options),
     },
     outputs={
         **model_outputs("model", "model", "qdq_onnx"),
@@ -74,7 +85,15 @@ def calibrate(context: Context) -> None:
     inputs = context.inputs
     samples = read_samples(inputs["samples"]) if "samples" in inputs else None
     calibration = samples.calibration if samples else None
-    model = calibrate(load_model(inputs["model"]), calibration, **context.options, progress=context.progress)
+    model = load_model(inputs["model"])
+    options = {name: value for name, value in context.options.items() if name not in TASK_OPTIONS}
+    options.setdefault("target_sqnr_db", None)
+    if samples and "task" in context.options:
+        from htpforge.evaluation.evaluate import Evaluation
+
+        evaluation = Evaluation.of(context.options, model, inputs.get("labels"), samples, "calibration")
+        options |= {"evaluation": evaluation, "max_drop": context.options["max_drop"]}
+    model = calibrate(model, calibration, **options, progress=context.progress)
     save_model(context, "model", model)
     encodings = encodings_json(model, random_samples=bool(samples and samples.random))
     context.outputs["encodings"].write_text(encodings, encoding="utf-8")

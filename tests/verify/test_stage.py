@@ -1,19 +1,17 @@
 """Builds that would pass with a wrong binary if verify trusted simplify, or one figure for a whole output."""
 
-import json
 from functools import partial
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
 from htpforge.quant.core.read import read_model
 from htpforge.quant.measure.parts import find_parts
 from htpforge.runners.emulator import Emulator
+from support.chain import chain
 from support.models import noise, onnx_model, run_once, sqnr_db
 from support.quant import feeds_for, model, split_of
-from support.repo import new_repo
 
 HEAD = """(float[1,8,64] x) => (float[1,64,7] y) {
     b = Conv(x, wb)  unit = Sigmoid(b)  boxes = Mul(unit, size)
@@ -23,25 +21,6 @@ MASKED = """(float[1,8,64] x, float[1,1,64] m) => (float[1,8,64] y) {
     closed = Sub(one, m)  bias = Mul(closed, huge)  logits = Add(x, bias)  y = Softmax(logits)
 }"""
 WEIGHTS = {"wb": noise(4, 8, 1) / 3, "ws": noise(3, 8, 1) / 3, "size": 640.0}
-
-
-def chain(folder, source, calibrate, draw=lambda seed: {"x": noise(1, 8, 64, seed=seed)}, **more):
-    stages = {
-        "simplify": {"uses": "simplify", "inputs": {"model": "model.onnx"}},
-        "samples": {"uses": "samples", "needs": ["simplify"], "inputs": {"data": "data"}},
-        "calibrate": {"uses": "calibrate", "needs": ["samples"], "with": {"recipe": "fast", **calibrate}},
-        "codegen": {"uses": "qnn_codegen", "needs": ["calibrate"]},
-        "compile": {"uses": "htp_compile", "needs": ["codegen"], "with": {"soc": "SM8650"}},
-        "verify": {"uses": "verify", "needs": ["compile"]},
-    }
-    for name, changes in more.items():
-        stages[name] = stages.get(name, {}) | changes
-    repo = new_repo(folder, json.dumps({"version": 1, "name": "n", "stages": stages}))
-    onnx.save(source, repo / "model.onnx")
-    (repo / "data").mkdir()
-    for seed in range(12):
-        np.savez(repo / f"data/{seed:02}.npz", **draw(seed))
-    return repo
 
 
 @pytest.mark.parametrize("precision", ["w8a8", "auto"])
@@ -89,7 +68,15 @@ def test_a_mask_that_is_not_0_or_1_is_refused_or_left_alone(tmp_path):
         tmp_path / "b", source, {}, partial(draw, every=True), simplify={"with": {"binary_masks": False}}
     )
     repo.doit()
-    assert repo.json("verify/accuracy.json")["sqnr_db"] > 40
+    info, feed = repo.json("compile/context.json"), draw(3, every=True)
+    # The model multiplies the mask by 10,000, and its rounding to 16 bits with it. So both get the same mask.
+    step = np.float32(
+        next(t for t in info["graphs"][0]["inputs"] if t["source"]["name"] == "m")["encoding"]["scale"]
+    )
+    feed["m"] = np.rint(feed["m"] / step) * step
+    [expected] = onnxruntime.InferenceSession(repo / "model.onnx").run(None, feed)
+    with Emulator(repo.artifact("compile/context.bin"), info) as emulator:
+        assert sqnr_db(expected, run_once(emulator, feed)["y"]) > 40
 
 
 def test_a_bad_rewrite_cannot_hide(tmp_path):

@@ -9,6 +9,7 @@ from htpforge.api import OptionError
 from htpforge.errors import UserError, did_you_mean
 
 DEFAULT_MAX_DROP = 0.01
+TASK_OPTIONS = ("task", "max_drop", "dictionary", "postprocess")
 
 
 class Kind(NamedTuple):
@@ -61,7 +62,7 @@ def versions(options: Mapping[str, Any]) -> dict[str, str]:
 def check_task(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options with the task's name in its plain spelling, and with the default of `max_drop`."""
     if "task" not in options:
-        for name in options.keys() & {"max_drop", "dictionary", "postprocess"}:
+        for name in filter(options.__contains__, TASK_OPTIONS):
             raise OptionError(name, f"{name} has no task to apply to.", f"Add `task`: {', '.join(TASKS)}.")
         return dict(options)
     task = options["task"]

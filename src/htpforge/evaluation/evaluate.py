@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from htpforge.errors import UserError
 from htpforge.evaluation import settings
@@ -20,7 +22,8 @@ from htpforge.evaluation.text_recognition import TextRecognition
 from htpforge.model.arrays import Feed
 from htpforge.model.metadata import INFERENCE_YML
 from htpforge.samples.inference_yml import parse
-from htpforge.samples.labels import Labels
+from htpforge.samples.labels import Labels, read_labels
+from htpforge.samples.store import SampleSet
 
 _TYPES: dict[str, Callable[[Setup], Task]] = {
     "classification": Classification,
@@ -61,6 +64,18 @@ class Evaluation:
         self._labels = labels if self._given else Labels()
         self.has_labels = bool(self._given)
         self.task: Task
+
+    @classmethod
+    def of(
+        cls,
+        options: Mapping[str, Any],
+        model: onnx.ModelProto,
+        labels: Path | None,
+        samples: SampleSet,
+        split: str,
+    ) -> "Evaluation":
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        return cls(options, metadata, read_labels(labels), split, samples.preprocess)
 
     def _make_task(self, feed: Feed, outputs: Feed) -> Task:
         options = self._options

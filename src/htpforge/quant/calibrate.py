@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
@@ -22,6 +22,9 @@ from htpforge.quant.improve.equalize import Prepared
 from htpforge.quant.search.recipes import Calibrator, Quantized
 from htpforge.samples.store import Split
 
+if TYPE_CHECKING:
+    from htpforge.evaluation.evaluate import Evaluation
+
 
 def calibrate(
     model: onnx.ModelProto,
@@ -29,7 +32,9 @@ def calibrate(
     *,
     precision: str = "w8a16",
     recipe: str = "accurate",
-    target_sqnr_db: float = 30,
+    target_sqnr_db: float | None = 30,
+    evaluation: "Evaluation | None" = None,
+    max_drop: float = 0,
     max_weight_bits: int = 8,
     weight_scheme: str = "per_channel",
     overrides: Mapping[str, Mapping[str, Any]] | None = None,
@@ -55,9 +60,13 @@ def calibrate(
         _check_samples(net, calibration)
         calibrator = Calibrator(net, scheme, calibration, recipe, progress)
         if precision == "auto":
-            from htpforge.quant.search.auto import widen_to_target  # only this needs the QNN libraries
+            from htpforge.quant.search import auto  # only this needs the QNN libraries
 
-            result = widen_to_target(calibrator, scheme, target_sqnr_db, max_weight_bits)
+            if evaluation:
+                aims = evaluation, max_drop, target_sqnr_db
+                result = auto.widen_for_task(calibrator, scheme, *aims, max_weight_bits)
+            else:
+                result = auto.widen_to_target(calibrator, scheme, target_sqnr_db or 0, max_weight_bits)
         else:
             result = calibrator.quantize(calibrator.with_wide_joins(scheme))
     elif precision != "auto" and (scheme.grids or scheme.ranges):

@@ -18,7 +18,6 @@ from htpforge.quant.measure.diagnose import layer_errors
 from htpforge.quant.measure.parts import find_parts
 from htpforge.runners.base import Runner
 from htpforge.samples.inputs import model_inputs
-from htpforge.samples.labels import read_labels
 from htpforge.samples.store import SampleSet, Split, read_samples
 from htpforge.sources.receipt import sha256_of
 from htpforge.verify.compare import agree, compare
@@ -41,9 +40,7 @@ class Reference:
     def evaluation(
         self, options: Mapping[str, Any], model: onnx.ModelProto, samples: SampleSet, split: str
     ) -> Evaluation | None:
-        if "task" not in options:
-            return None
-        return Evaluation(options, _metadata(model), read_labels(self.labels), split, samples.preprocess)
+        return Evaluation.of(options, model, self.labels, samples, split) if "task" in options else None
 
 
 def measure(
@@ -129,16 +126,12 @@ def _check_interface(graph: Mapping[str, Any], model: onnx.ModelProto) -> None:
         )
 
 
-def _metadata(model: onnx.ModelProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in model.metadata_props}
-
-
 def _source_of(reference: Reference, model: onnx.ModelProto, samples: Split) -> onnx.ModelProto | None:
     """None if the user has put another model in the place of simplify's: that one is then what they mean."""
     if reference.source is None:
         return None
     source = load(reference.source)
-    if _metadata(source).get(SIMPLIFIED) == sha256_of(reference.model):
+    if (SIMPLIFIED, sha256_of(reference.model)) in ((each.key, each.value) for each in source.metadata_props):
         return source
     if not agree(source, model, samples.spread(_DIAGNOSED_SAMPLES)):
         text = (

@@ -166,7 +166,7 @@ def _simulate(
     exact, rough = CpuSession(net), CpuSession(simulated(built, grids))
     energies, cases = [], []
     for index, feed in enumerate(samples):
-        expected, actual = exact(feed), rough(feed)
+        expected, actual = exact(feed), dict(zip(net.outputs, rough(feed).values(), strict=True))
         pairs = [
             pair
             for name in expected

@@ -54,12 +54,12 @@ def read_grids(net: StaticModel) -> tuple[dict[str, Encoding], dict[str, Encodin
 
 
 def from_qdq(net: StaticModel) -> tuple[StaticModel, Grids]:
-    """The inverse of `to_qdq`: the layers with float constants, and their grids. The net has no outputs."""
+    """The inverse of `to_qdq`: the layers with float constants, and their grids.
+
+    Its outputs are the tensors before they are rounded, which have other names.
+    """
     plain, grids = net.copy(nodes=[]), Grids()
-    plain.outputs = []
-    passed: dict[
-        str, tuple[str, Encoding]
-    ] = {}  # the result of a Q or DQ -> the tensor behind it, and its grid
+    passed: dict[str, tuple[str, Encoding]] = {}  # a Q's or DQ's result -> the tensor behind it, its grid
     for node in net.nodes:
         if node.op in QDQ:
             source, grid = passed.get(node.inputs[0], node.inputs)[0], grid_of(net, node)
@@ -81,6 +81,7 @@ def from_qdq(net: StaticModel) -> tuple[StaticModel, Grids]:
                     grids.reads[node.name, name] = grid
             inputs.append(name)
         plain.nodes.append(replace(node, inputs=inputs))
+    plain.outputs = [passed[name][0] if name in passed else name for name in net.outputs]
     return plain, grids
 
 

@@ -59,7 +59,7 @@ def layer_errors(
     if is_quantized(exact) or not is_quantized(quantized):
         return []
     rough, grids = from_qdq(quantized)
-    grids.arch = arch or grids.arch
+    rough.outputs, grids.arch = [], arch or grids.arch
     twins = {node.name: node for node in rough.nodes}
     layers = {
         index: _layer(exact, rough, grids, node, twins[node.name])

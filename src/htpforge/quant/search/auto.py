@@ -1,10 +1,11 @@
-"""`precision: auto`: the narrowest mix of precisions that reaches a target on the emulator."""
+"""`precision: auto`: the narrowest mix of precisions that reaches an SQNR or keeps a task's metric."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from htpforge.api import OptionError
+from htpforge.evaluation.evaluate import Evaluation
 from htpforge.model.arrays import Feed
 from htpforge.model.encoding import Encoding
 from htpforge.model.static import StaticModel
@@ -17,6 +18,7 @@ from htpforge.quant.search.validation import ValidationScore, Validator
 
 PROBED_SAMPLES = 8
 TRIES = 6
+RUNGS = 4
 CHANNEL_BLOCK = 32
 
 
@@ -24,7 +26,8 @@ def widen_to_target(
     calibrator: Calibrator, scheme: Scheme, target_db: float, max_weight_bits: int
 ) -> Quantized:
     """`scheme` is w8a8, but for the layers that the user has set. Those stay as they are."""
-    search = _Search(calibrator, scheme, target_db)
+    search = _Search(calibrator, scheme, Validator(calibrator))
+    goal = _share(target_db)
     emulated: dict[int, float] = {}
 
     def confirm(candidate: Quantized) -> float:
@@ -32,8 +35,8 @@ def widen_to_target(
             emulated[id(candidate)] = search.validator.emulate(candidate, search.scores[id(candidate)])
         return emulated[id(candidate)]
 
-    for candidate, noise in search.candidates(max_weight_bits):
-        if noise <= search.goal and confirm(candidate) >= target_db:
+    for candidate, noise in search.candidates(goal, max_weight_bits):
+        if noise <= goal and confirm(candidate) >= target_db:
             return candidate
     # No mix has the margin. Widening that gained little in simulation is not worth its bytes.
     tried = list(search.built.values())
@@ -42,14 +45,48 @@ def widen_to_target(
         if (noise <= 2 * least or other is candidate) and confirm(other) >= target_db:
             print("No mix has a margin to spare. This one meets the target.")
             return other
-    widest_db = confirm(candidate)
-    fixes = ["lower `target_sqnr_db`"]
-    fixes += ["set `max_weight_bits: 16`"] if max_weight_bits == 8 else ["try `precision: fp16`"]
+    missed = f"{confirm(candidate):.1f} dB"
+    raise _out_of_reach("target_sqnr_db", f"{target_db:g} dB", missed, calibrator, max_weight_bits)
+
+
+def widen_for_task(
+    calibrator: Calibrator,
+    scheme: Scheme,
+    evaluation: Evaluation,
+    max_drop: float,
+    target_db: float | None,
+    max_weight_bits: int,
+) -> Quantized:
+    """A metric moves in jumps, so layers are widened by their noise, and each step is scored on the task.
+
+    Half of `max_drop` is kept as a margin for other samples. The widest mix needs none.
+    """
+    search = _Search(calibrator, scheme, Validator(calibrator, evaluation))
+    goal = math.inf if target_db is None else _share(target_db)
+    option, aim, missed = "max_drop", "", ""
+    for candidate, noise, is_last in search.ladder(max_weight_bits):
+        score = search.scores[id(candidate)]
+        if not is_last and (noise > goal or evaluation.drop(score.cases) > max_drop / 2):
+            continue
+        drop = search.validator.emulated_drop(candidate, score)
+        option, aim, missed = "max_drop", f"max_drop: {max_drop:g}", f"a drop of {drop:.4g}"
+        if drop <= max_drop:
+            if target_db is None or (reached := search.validator.emulate(candidate, score)) >= target_db:
+                return candidate
+            option, aim, missed = "target_sqnr_db", f"{target_db:g} dB", f"{reached:.1f} dB"
+    raise _out_of_reach(option, aim, missed, calibrator, max_weight_bits)
+
+
+def _out_of_reach(
+    option: str, aim: str, missed: str, calibrator: Calibrator, weight_bits: int
+) -> OptionError:
+    fixes = [f"{'raise' if option == 'max_drop' else 'lower'} `{option}`"]
+    fixes += ["set `max_weight_bits: 16`"] if weight_bits == 8 else ["try `precision: fp16`"]
     fixes += ["use `recipe: accurate`"] if calibrator.recipe == "fast" else []
-    raise OptionError(
-        "target_sqnr_db",
-        f"{target_db:g} dB is out of reach: with every layer at w{max_weight_bits}a16, the emulator gives "
-        f"{widest_db:.1f} dB on the calibration samples.",
+    return OptionError(
+        option,
+        f"{aim} is out of reach: with every layer at w{weight_bits}a16, the emulator gives {missed} on the "
+        "calibration samples.",
         f"You can {', or '.join(fixes)}.",
     )
 
@@ -65,37 +102,50 @@ def _share(sqnr_db: float) -> float:
 class _Search:
     """Noise is a share of the signal's energy. That of separate roundings roughly adds up."""
 
-    def __init__(self, calibrator: Calibrator, scheme: Scheme, target_db: float) -> None:
-        self.calibrator, self.net, self.scheme, self.validator = (
-            calibrator,
-            calibrator.net,
-            scheme,
-            Validator(calibrator),
-        )
-        self.goal = _share(target_db)
+    def __init__(self, calibrator: Calibrator, scheme: Scheme, validator: Validator) -> None:
+        self.calibrator, self.net, self.scheme, self.validator = calibrator, calibrator.net, scheme, validator
         self.scores: dict[int, ValidationScore] = {}
         self.built: dict[frozenset[object], tuple[Quantized, float]] = {}
 
-    def candidates(self, max_weight_bits: int) -> Iterator[tuple[Quantized, float]]:
+    def ladder(self, max_weight_bits: int) -> Iterator[tuple[Quantized, float, bool]]:
+        """Ever wider candidates, their noise, and whether each is the last. A rung has about 5 dB less."""
+        everything = self.net.activations
+        narrow, narrow_noise = self.build((), ())
+        yield narrow, narrow_noise, False
+        wide, floor = self.build(everything, ())
+        of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
+        for rung in range(1, RUNGS + 1):
+            if (allowance := sum(of_tensors.values()) / 3**rung) > floor / 4:
+                yield *self.build(_beyond(of_tensors, allowance, None), ()), False
+        yield wide, floor, max_weight_bits == 8
+        if max_weight_bits == 16:
+            of_weights = self.estimate(wide, self.weight_probes(wide), floor)
+            sizes = {name: _added_bytes(self.net, name) for name in of_weights}
+            for rung in range(1, RUNGS + 1):
+                yield *self.build(everything, _beyond(of_weights, floor / 3**rung, sizes)), False
+            yield *self.build(everything, self.net.constants), True
+
+    def candidates(self, goal: float, max_weight_bits: int) -> Iterator[tuple[Quantized, float]]:
         """Ever wider candidates with their simulated noise. The last is the widest that is allowed."""
         everything = self.net.activations
         narrow, narrow_noise = self.build((), ())
         yield narrow, narrow_noise
         wide, floor = self.build(everything, ())
-        if floor < self.goal:
+        if floor < goal:
             of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
-            yield from self.tries(of_tensors, None, floor, lambda tensors: self.build(tensors, ()))
+            yield from self.tries(of_tensors, None, goal, floor, lambda tensors: self.build(tensors, ()))
         yield wide, floor
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
             sizes = {name: _added_bytes(self.net, name) for name in of_weights}
-            yield from self.tries(of_weights, sizes, 0, lambda weights: self.build(everything, weights))
+            yield from self.tries(of_weights, sizes, goal, 0, lambda weights: self.build(everything, weights))
             yield self.build(everything, self.net.constants)
 
     def tries(
         self,
         estimates: Mapping[str, float],
         sizes: Mapping[str, int] | None,
+        goal: float,
         floor: float,
         build: Callable[[Collection[str]], tuple[Quantized, float]],
     ) -> Iterator[tuple[Quantized, float]]:
@@ -104,7 +154,7 @@ class _Search:
         The first try allows too much, since a try costs little beside the bytes that it may save. But each
         is a real step, or one that is no better would pass by luck.
         """
-        room = self.goal - floor
+        room = goal - floor
         allowance = min(2 * room, sum(estimates.values()) / 2)
         for _ in range(TRIES):
             candidate, noise = build(_beyond(estimates, allowance, sizes))

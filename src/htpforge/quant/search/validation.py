@@ -5,11 +5,12 @@ those that the weights were fitted on included. The others, and the emulator, ch
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from htpforge.evaluation.evaluate import Case, Evaluation
 from htpforge.model.arrays import Feed
 from htpforge.qnn.lowering import lower
 from htpforge.quant.core.run import CpuSession, decibels, energy
@@ -20,7 +21,7 @@ from htpforge.quant.search.recipes import Calibrator, Quantized
 from htpforge.runners.emulator import emulate
 from htpforge.samples.store import Split, evenly_spaced
 
-SIMULATED_SAMPLES = 128
+SIMULATED_SAMPLES = 128, 512  # the second with a task, whose metric moves a whole answer at a time
 CHECKED_SAMPLES = 6, 16  # the least, for which fitted ones fill in, and the most
 MARGIN_DB = 3  # other samples will score a little differently
 MARGIN_SAMPLES = 24  # with more, that least margin falls as their square root
@@ -32,6 +33,7 @@ class ValidationScore:
 
     energies: np.ndarray
     checked: list[int]
+    cases: Sequence[Case] = ()  # with a task
 
     @property
     def overall_db(self) -> float:
@@ -51,9 +53,10 @@ class ValidationScore:
 
 
 class Validator:
-    def __init__(self, calibrator: Calibrator) -> None:
+    def __init__(self, calibrator: Calibrator, evaluation: Evaluation | None = None) -> None:
+        self._evaluation = evaluation
         self._calibrator, self._exact = calibrator, CpuSession(calibrator.net)
-        self._samples = calibrator.samples.spread(SIMULATED_SAMPLES)
+        self._samples = calibrator.samples.spread(SIMULATED_SAMPLES[evaluation is not None])
         spare = set(calibrator.spare.files)
         unseen = [index for index, file in enumerate(self._samples.files) if file in spare]
         fitted = [index for index, file in enumerate(self._samples.files) if file not in spare]
@@ -63,25 +66,37 @@ class Validator:
 
     def simulate(self, candidate: Quantized) -> ValidationScore:
         run = CpuSession(simulated(candidate.net, candidate.grids))
-        energies = self._energies(self._samples, map(run, self._samples), "simulating")
+        energies, cases = self._compare(range(len(self._samples)), map(run, self._samples), "simulating")
         checked = list(self._checked)
         if len(self._samples) > 2 * len(checked):  # Among so few, the worst would weigh too much.
             checked.remove(max(checked, key=_harm(energies).__getitem__))
-        score = ValidationScore(energies, checked)
+        score = ValidationScore(energies, checked, cases)
         print(
             f"In simulation, {len(energies)} calibration samples give {score.overall_db:.1f} dB, and the "
             f"{len(checked)} for the check {score.checked_db:.1f} dB. "
             f"With a margin, that is {score.assured_db:.1f} dB."
         )
+        if self._evaluation:
+            print(f"The task's first metric is worse by {self._evaluation.drop(cases):.4f}.")
         return score
+
+    def _on_emulator(self, candidate: Quantized, indices: Sequence[int]) -> tuple[np.ndarray, list[Case]]:
+        self._calibrator.progress("confirming on the emulator", 0, len(indices))
+        graph = lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
+        results = emulate(graph, self._samples.pick(indices), soc=candidate.prepared.scheme.soc.name)
+        return self._compare(indices, results, "confirming on the emulator")
+
+    def emulated_drop(self, candidate: Quantized, score: ValidationScore) -> float:
+        """Over all samples, with the emulator's answers for those of the check."""
+        assert self._evaluation
+        others = [case for case in score.cases if case.index not in self._checked]
+        drop = self._evaluation.drop(others + self._on_emulator(candidate, self._checked)[1])
+        print(f"With {len(self._checked)} of the answers from the emulator, it is worse by {drop:.4f}.")
+        return drop
 
     def emulate(self, candidate: Quantized, score: ValidationScore) -> float:
         """The emulator's figure, or the overall one less the emulator's usual loss if that is lower."""
-        feeds = self._samples.pick(score.checked)
-        self._calibrator.progress("confirming on the emulator", 0, len(feeds))
-        graph = lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
-        results = emulate(graph, feeds, soc=candidate.prepared.scheme.soc.name)
-        energies = self._energies(feeds, results, "confirming on the emulator")
+        energies, _ = self._on_emulator(candidate, score.checked)
         losses = np.median((energies[:, 1] + 1e-30) / (score.energies[score.checked, 1] + 1e-30), axis=0)
         overall_db = _worst_db(score.energies * np.stack([np.ones_like(losses), losses]))
         emulated_db = _worst_db(energies)
@@ -94,10 +109,14 @@ class Validator:
         worst, rest = ranked[: count // 2], ranked[count // 2 :]
         return self._samples.pick(worst + [rest[i] for i in evenly_spaced(len(rest), count - len(worst))])
 
-    def _energies(self, feeds: Split, results: Iterable[Feed], label: str) -> np.ndarray:
-        rows = []
-        for feed, actual in zip(feeds, results, strict=True):
-            expected = self._exact(feed)
+    def _compare(
+        self, indices: Sequence[int], results: Iterable[Feed], label: str
+    ) -> tuple[np.ndarray, list[Case]]:
+        rows, cases = [], []
+        for index, actual in zip(indices, results, strict=True):
+            expected = self._exact(feed := self._samples[index])
+            if self._evaluation:
+                cases += self._evaluation.cases(index, self._samples.sources[index], feed, expected, actual)
             names = [name for name, value in expected.items() if value.dtype.kind == "f"] or list(expected)
             wanted, got = (
                 [
@@ -108,8 +127,8 @@ class Validator:
                 for each in (expected, actual)
             )
             rows.append([(energy(a), energy(a - b)) for a, b in zip(wanted, got, strict=True)])
-            self._calibrator.progress(label, len(rows), len(feeds))
-        return np.swapaxes(rows, 1, 2)
+            self._calibrator.progress(label, len(rows), len(indices))
+        return np.swapaxes(rows, 1, 2), cases
 
 
 def _harm(energies: np.ndarray) -> np.ndarray:
