@@ -43,7 +43,9 @@ def score(name: str, float_model: Path, repo: Path, results: Iterable[Feed]) -> 
         signal += np.square(expected).sum()
         noise += np.square(expected - actual).sum()
         if evaluation:
-            cases += evaluation.cases(index, samples.holdout.sources[index], feed, {"y": expected}, {"y": actual})
+            cases += evaluation.cases(
+                index, samples.holdout.sources[index], feed, {"y": expected}, {"y": actual}
+            )
     metric = next(iter(evaluation.metrics(cases).values())) if evaluation else None
     return {"db": 10 * np.log10(signal / max(noise, 1e-30)), "metric": metric}
 
@@ -89,8 +91,9 @@ def row(name: str, precision: str, scores: dict[tuple[str, str, str], Score]) ->
     own, peer = scores["ours", name, precision], scores.get(("peer", name, precision))
     cells = [name, precision, f"{own['db']:.1f}"]
     size = f"{own['bytes'] / 1e6:.2f}"
-    values = [own["metric"]["float"], *(s["metric"]["binary"] for s in (own, peer) if s)] if own["metric"] else []
-    text = " / ".join(f"{100 * value:.2f}" for value in values)) if name == "rec" else ""
+    metrics = [each["metric"] for each in (own, peer) if each and each["metric"]]
+    values = [metric["float"] for metric in metrics[:1]] + [metric["binary"] for metric in metrics]
+    text = " / ".join(f"{100 * value:.2f}" for value in values)
     if peer:
         cells += [f"{peer['db']:.1f}", f"{own['db'] - peer['db']:+.1f}"]
         cells += [f"{own['ops']} / {peer['ops']} = {own['ops'] / peer['ops']:.2f}"]
@@ -122,12 +125,12 @@ def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(given.jobs, spawn) as pool:
         work = (given.work or Path(scratch)).resolve()
-        futures = {
-            run: pool.submit(job, *run, given.recipe, given.seed, work) for run in runs
-        }
+        futures = {run: pool.submit(job, *run, given.recipe, given.seed, work) for run in runs}
         scores = {run: future.result() for run, future in futures.items()}
     header = ["Model", "Precision", "dB", "Peer dB", "Gain", "QNN ops / peer's", "MB / peer's"]
-    ocr.print_table([*header, "CER or hmean, %: float / ours / peer's"], [row(*case, scores) for case in cases])
+    ocr.print_table(
+        [*header, "CER or hmean, %: float / ours / peer's"], [row(*case, scores) for case in cases]
+    )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ export it. Piper's phonemes come from the program espeak-ng.
 
 import argparse
 import json
+import runpy
 import shutil
 import subprocess
 import tempfile
@@ -43,16 +44,16 @@ def downloaded(url: str) -> str:
 
 
 def tokens(sentences: Sequence[str], *, segments: bool) -> Iterator[Feed]:
-    """Both models have uncased BERT's vocabulary."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_str(downloaded(f"{MINILM}/tokenizer.json"))
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
-    for each in tokenizer.encode_batch(list(sentences)):
-        feed = {"input_ids": each.ids, "attention_mask": each.attention_mask}
-        feed |= {"token_type_ids": each.type_ids} if segments else {}
-        yield {name: np.array([values], np.int64) for name, values in feed.items()}
+    """Both models have uncased BERT's vocabulary, which the MiniLM example splits words into."""
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/minilm/encode.py"))
+    vocabulary = json.loads(downloaded(f"{MINILM}/tokenizer.json"))["model"]["vocab"]
+    for sentence in sentences:
+        pieces = [each for word in example["words"](sentence) for each in example["pieces"](word, vocabulary)]
+        ids = [vocabulary[each] for each in ["[CLS]", *pieces[: TOKENS - 2], "[SEP]"]]
+        feed = {"input_ids": ids, "attention_mask": [1] * len(ids)} | (
+            {"token_type_ids": []} if segments else {}
+        )
+        yield {name: np.array([x + [0] * (TOKENS - len(x))], np.int64) for name, x in feed.items()}
 
 
 def phonemes(sentences: Sequence[str]) -> Iterator[Feed]:
@@ -117,7 +118,7 @@ def row(name: str, repo: Path, given: argparse.Namespace) -> list[str]:
     ocr.run(ocr.doit("compile"), repo)
     static, samples = repo / "artifacts/simplify/model.onnx", read_samples(repo / "artifacts/samples/samples")
     session, feeds = cpu_session(load(static)), list(samples.holdout)
-    names = [output.name for output in session.get_outputs()]
+    names = [output.name for output in load(static).graph.output]
     expected = [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
     cells = [name, AIMS[name], figure(name, feeds, expected, list(ocr.emulated(repo))), narrow_layers(repo)]
     if given.no_peer:

@@ -63,7 +63,7 @@ def write_repo(
 ) -> None:
     """A repo that builds the model up to its binary, on the real images and enough rendered ones.
 
-    With `held_out`, that many more are rendered and labelled. They and a quarter of the real ones are held out.
+    With `held_out`, so many more are rendered, labelled and held out, with a quarter of the real ones.
     """
     import datasets
 
