@@ -6,6 +6,7 @@ import re
 import shlex
 import tempfile
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import yaml
 
 from htpforge.errors import UserError
+from htpforge.evaluation.catalog import DEFAULT_MAX_DROP, TASKS, versions
 from htpforge.pipeline.planner import make_plan
 from htpforge.qnn.socs import FIRST_MODERN_ARCH, find_soc
 from htpforge.samples import arrays, images
@@ -22,8 +24,12 @@ from htpforge.sources.archives import unpacked
 from htpforge.sources.remote import fetch, parse_source
 from htpforge.starter import files
 from htpforge.starter.model import Model, Shape, choose_shapes, dig, read_model
+from htpforge.starter.task import Guess, guess_task
 
 _GUESS = {"resize": "stretch", "mean": 0.5, "std": 0.5}
+_USUAL = (
+    "CHECK `preprocess`: it is the usual one for such a model, and must be what this one was trained with."
+)
 _GUESSED = "CHECK `preprocess`: it is a guess. It must be what the model was trained with."
 
 
@@ -40,6 +46,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--samples", required=True, metavar="FOLDER", help="real inputs: images, .npy or .npz files")
     add("--shape", action="append", default=[], metavar="[INPUT=]1x3x48x320", help="an input's shape")
     add("--preprocess", metavar="YAML", help="the samples stage's option, such as '{resize: pad, mean: 0.5}'")
+    add("--task", choices=list(TASKS), help="what verify scores (default: as the model suggests)")
+    add("--labels", type=Path, metavar="PATH", help="the samples' labels")
+    add(
+        "--dictionary",
+        type=Path,
+        metavar="FILE",
+        help="the characters or classes (default: beside the model)",
+    )
     add("--name", help="the release's name (default: the model's)")
     add("--into", type=Path, default=Path(), metavar="FOLDER", help="where to write (default: here)")
     add("--schema", action=_PrintSchema, nargs=0, help=f"only print {files.SCHEMA_FILE}, to renew it")
@@ -53,9 +67,13 @@ def run(args: argparse.Namespace) -> None:
     has_images, sampled = _look_at_samples(Path(args.samples), root, list(model.inputs))
     shapes = choose_shapes(model, _parse_shapes(args.shape, list(model.inputs)), sampled)
     config = _from_root(model.config_file, root) if model.config_file else None
-    preprocess, note = (
-        _preprocess(args.preprocess, model, config) if has_images or args.preprocess else (None, "")
-    )
+    guess = guess_task(model, shapes)
+    if args.task and args.task != guess.task:
+        guess = Guess(args.task)
+    wants_steps = has_images or args.preprocess
+    preprocess, note = _preprocess(args.preprocess, model, config, guess) if wants_steps else (None, "")
+    gate, gate_note = _gate(guess, args.dictionary or guess.dictionary, root)
+    labels = args.labels or (Path(args.samples) if _has_class_folders(Path(args.samples), guess) else None)
     name = args.name or _name_of(model, args.model)
     are_old = all(find_soc(soc).arch < FIRST_MODERN_ARCH for soc in socs)
     text = files.render_pipeline(
@@ -70,6 +88,9 @@ def run(args: argparse.Namespace) -> None:
         precision="keep" if model.quantized else "w8a16",
         fit_to=socs[0] if socs and are_old and not model.quantized else "",
         config=config,
+        labels=_from_root(labels, root) if labels else None,
+        gate=gate,
+        gate_note=gate_note,
     )
     try:
         make_plan(root, text.encode(), {})
@@ -77,7 +98,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"Nothing was written, since the pipeline would not work:\n{error}") from None
     print(*files.write_repo(root, text), sep="\n")
     inputs = ", ".join(f"{input_name} {'x'.join(map(str, shape))}" for input_name, shape in shapes.items())
-    print(f"\n{name}: {inputs}, for {', '.join(socs)}.", *filter(None, [note]), sep="\n")
+    notes = [f"Task: {gate['task']}." if "task" in gate else "", note, gate_note]
+    print(f"\n{name}: {inputs}, for {', '.join(socs)}.", *filter(None, notes), sep="\n")
     change = "" if root == Path.cwd() else f"cd {shlex.quote(str(args.into))} && "
     print(f"Next: {change}doit")
 
@@ -87,7 +109,7 @@ def _open_model(given: str, root: Path) -> tuple[Model, str]:
     if "://" in given:
         with tempfile.TemporaryDirectory(prefix="htpforge-") as folder:
             model = read_model(fetch(parse_source(given), Path(folder)))
-        return Model(model.is_paddle, model.inputs, None, None, model.config_text, model.quantized), given
+        return replace(model, graph=None, config_file=None), given
     path = Path(given)
     model = read_model(path)
     # A folder that holds the repo would change with every build, so one of its files stands for it.
@@ -132,7 +154,28 @@ def _parse_shapes(words: list[str], inputs: list[str]) -> dict[str, Shape]:
     return shapes
 
 
-def _preprocess(given: str | None, model: Model, config: str | None) -> tuple[Any, str]:
+def _gate(guess: Guess, dictionary: Path | None, root: Path) -> tuple[dict[str, Any], str]:
+    """verify's options, and a comment on them."""
+    by_noise = {"min_sqnr_db": 20}
+    try:
+        versions({"task": guess.task})
+    except UserError as error:
+        return by_noise, f"To gate on `task: {guess.task}` instead: {error.fix}"
+    if not guess.task:
+        return by_noise, "Its task is not known, so `dictionary` is left out. Give --task." * bool(dictionary)
+    gate: dict[str, Any] = {"task": guess.task, "max_drop": DEFAULT_MAX_DROP}
+    gate |= {"dictionary": _from_root(dictionary, root)} if dictionary else {}
+    gate |= {"postprocess": dict(sorted(guess.postprocess.items()))} if guess.postprocess else {}
+    return (
+        (gate, "") if guess.is_sure else (gate | by_noise, "The task is a guess, so the SQNR is gated too.")
+    )
+
+
+def _has_class_folders(samples: Path, guess: Guess) -> bool:
+    return samples.is_dir() and 1 < guess.classes == sum(each.is_dir() for each in samples.glob("[!._]*"))
+
+
+def _preprocess(given: str | None, model: Model, config: str | None, guess: Guess) -> tuple[Any, str]:
     """The option's value, None if it needs none, and a comment on it."""
     if given:
         try:
@@ -141,7 +184,7 @@ def _preprocess(given: str | None, model: Model, config: str | None) -> tuple[An
             fix = "Write it like '{resize: pad, color: BGR, mean: 0.5, std: 0.5}'."
             raise UserError(f"--preprocess {given} is not YAML.", fix) from None
     if model.config_text is None:
-        return _GUESS, _GUESSED
+        return (guess.preprocess, _USUAL) if guess.preprocess else (_GUESS, _GUESSED)
     try:
         steps = read_preprocess(model.config_text, config or "inference.yml")
     except UserError as error:

@@ -29,6 +29,8 @@ def why_unknown(op: Op) -> Unsupported:
         return Unsupported("control flow cannot run on HTP")
     if name in DATA_DEPENDENT:
         return Unsupported("the size of its output depends on the data, so it cannot run on HTP")
+    if name.startswith(("fake_quantize", "fake_dequantize", "fake_channel_wise")):
+        return Unsupported("this form of quantization is not read; export with `onnx_format=True`")
     return Unsupported("this op is unknown to htpforge")
 
 

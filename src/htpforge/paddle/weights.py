@@ -46,7 +46,8 @@ def read_weights(path: Path, parameters: Mapping[str, TensorType], graph: Path) 
         names = sorted(parameters)
     misfit = f"The weights in {path} do not fit the graph in {graph.name}"
     count = f"it holds {len(arrays)} tensors, and the graph has {len(names)} parameters"
-    for name, array in zip(names, arrays, strict=False):
+    for index, (name, array) in enumerate(zip(names, arrays, strict=False)):
+        arrays[index] = array = _as_declared(array, parameters[name])
         found = TensorType(array.dtype.name, array.shape)
         if found != parameters[name] and name not in scratch:
             also = f"; {count}" if len(arrays) != len(names) else ""
@@ -59,6 +60,16 @@ def read_weights(path: Path, parameters: Mapping[str, TensorType], graph: Path) 
     if len(arrays) > len(names):
         raise UserError(f"{misfit}: {count}.", _SAME_EXPORT)
     return scratch | dict(zip(names, arrays, strict=True))
+
+
+def _as_declared(array: np.ndarray, declared: TensorType) -> np.ndarray:
+    """Paddle's quantizer stores weights as int8, and scales with other axes of size 1 than it declares."""
+    if (
+        array.squeeze().shape == tuple(size for size in declared.shape if size != 1)
+        and array.squeeze().ndim < 2
+    ):
+        array = array.reshape(declared.shape)
+    return array.astype(np.float32) if (array.dtype, declared.dtype) == (np.int8, "float32") else array
 
 
 class _Cursor:

@@ -46,7 +46,12 @@ def calibrate(
     net = read_model(model)
     _check_source(net, precision)
     if precision == "keep":
-        return model
+        from htpforge.quant.formats.completion import completed
+
+        if (whole := completed(net)) is None:
+            return model
+        (kept := whole.to_onnx()).metadata_props.extend(model.metadata_props)
+        return kept
     default = PRECISIONS["w8a8" if precision == "auto" else precision]
     scheme = Scheme(default, weight_scheme == "per_channel", soc=find_soc(soc))
     if encodings:

@@ -27,6 +27,7 @@ def render_pipeline(fit_to: str = "", **facts: Any) -> str:
     )
     environment.filters["yaml"] = _flow
     template = Path(__file__).with_name("pipeline.yaml.jinja").read_text(encoding="utf-8")
+    facts = {"labels": None, "gate": {"min_sqnr_db": 20}, "gate_note": ""} | facts
     return environment.from_string(template).render(schema_file=SCHEMA_FILE, fit_to=fit_to, **facts)
 
 

@@ -1,9 +1,12 @@
 """What a new pipeline must know of a model: its format, its inputs, and sizes for their free dimensions."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from onnx import ModelProto
 
 from htpforge.errors import UserError, did_you_mean
 from htpforge.paddle.locate import open_model
@@ -19,7 +22,12 @@ class Model:
     graph: Path | None = None  # None inside an archive.
     config_file: Path | None = None  # Likewise.
     config_text: bytes | None = None
-    quantized: bool = False
+    onnx: ModelProto | None = None  # None if it does not convert as it is.
+
+    @property
+    def quantized(self) -> bool:
+        nodes = self.onnx.graph.node if self.onnx else ()
+        return any(node.op_type == "QuantizeLinear" or node.op_type.startswith("QLinear") for node in nodes)
 
     @property
     def config(self) -> Any:
@@ -40,19 +48,22 @@ def read_model(path: Path) -> Model:
 
 
 def _read_paddle(path: Path) -> Model:
-    from htpforge.paddle.convert import read_program
+    from htpforge.paddle.convert import convert, read_program
 
     with open_model(path) as files:
         inputs = {name: list(found.shape) for name, found in read_program(files.graph).inputs.items()}
         text = files.config.read_bytes() if files.config else None
-    unpacked = files.graph.exists()
-    return Model(True, inputs, files.graph if unpacked else None, files.config if unpacked else None, text)
+    converted = None
+    with contextlib.suppress(UserError):  # The build says why.
+        converted = convert(path)
+    graph, config = (files.graph, files.config) if files.graph.exists() else (None, None)
+    return Model(True, inputs, graph, config, text, converted)
 
 
 def _read_onnx(path: Path) -> Model:
     from htpforge.model.io import load
 
-    graph = load(path).graph
+    graph = (model := load(path)).graph
     constants = {tensor.name for tensor in graph.initializer}
     inputs = {
         value.name: [dim.dim_value if dim.dim_value > 0 else -1 for dim in value.type.tensor_type.shape.dim]
@@ -63,12 +74,9 @@ def _read_onnx(path: Path) -> Model:
     }
     file = next(path.glob("[!.]*.[oO][nN][nN][xX]")) if path.is_dir() else path
     config = file.with_name("inference.yml")
-    quantized = any(
-        node.op_type == "QuantizeLinear" or node.op_type.startswith("QLinear") for node in graph.node
-    )
     if config.is_file():
-        return Model(False, inputs, file, config, config.read_bytes(), quantized)
-    return Model(False, inputs, file, quantized=quantized)
+        return Model(False, inputs, file, config, config.read_bytes(), model)
+    return Model(False, inputs, file, onnx=model)
 
 
 def choose_shapes(model: Model, given: Mapping[str, Shape], sampled: Mapping[str, Shape]) -> dict[str, Shape]:
