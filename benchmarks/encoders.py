@@ -77,6 +77,7 @@ def write_repo(repo: Path, name: str, given: argparse.Namespace) -> None:
     )
     shapes = {input_: values.shape for input_, values in feeds[0].items()}
     gate = {"task": TASKS[name], "max_drop": 1} if name in TASKS else {"min_sqnr_db": -100}
+    wide = {PIPER_OUTPUTS[1]: {"precision": "w8a16"}} if name == "piper" and given.wide_means else {}
     stages = {
         "simplify": {
             "uses": "simplify",
@@ -84,7 +85,10 @@ def write_repo(repo: Path, name: str, given: argparse.Namespace) -> None:
             "with": {"shapes": shapes, "outputs": PIPER_OUTPUTS if name == "piper" else []},
         },
         "samples": {"uses": "samples", "inputs": {"data": "data", "holdout": "held"}},
-        "calibrate": {"uses": "calibrate", "with": {"precision": "w8a8", "recipe": given.recipe}},
+        "calibrate": {
+            "uses": "calibrate",
+            "with": {"precision": "w8a8", "recipe": given.recipe, "overrides": wide},
+        },
         **ocr.TO_BINARY,
         "verify": {"uses": "verify", "with": gate},
     }
@@ -106,7 +110,7 @@ def figure(name: str, feeds: Sequence[Feed], expected: Sequence[Feed], actual: S
 
 
 def narrow_layers(repo: Path) -> str:
-    """How many of the layers with weights take 8-bit inputs, and how many ops there are."""
+    """How many of the layers with weights take 8-bit inputs."""
     graph = json.loads((repo / "artifacts/codegen/model_net.json").read_text())["graph"]
     layers = [node for node in graph["nodes"].values() if node["type"] in ("FullyConnected", "Conv2d")]
     narrow = [node for node in layers if graph["tensors"][node["input_names"][0]]["data_type"] & 0xFF == 8]
@@ -143,6 +147,7 @@ def main() -> None:
     parser.add_argument("--recipe", default="accurate")
     parser.add_argument("--held-out", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--wide-means", action="store_true", help="give Piper's second output 16 bits")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--work", type=Path, help="keep the builds here")
     given = parser.parse_args()

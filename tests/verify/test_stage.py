@@ -46,6 +46,8 @@ def test_lost_scores_fail_the_gate(tmp_path):
         ("y = Mul(x, g)", [100] * 4 + [1] * 36, [4, 36]),
         ("y = Mul(x, g)", [100] * 39 + [1], [39, 1]),
         ("y = Mul(x, g)", [1] * 20 + [1e-3] + [1] * 19, []),  # One weak feature among many.
+        ("y = Mul(x, g)", np.random.default_rng(0).permutation(np.geomspace(1, 100, 40)), []),  # Features.
+        ("y = Mul(x, g)", np.random.default_rng(0).permutation([100] * 12 + [1] * 28), [12, 28]),
         ("y = Mul(x, g)", [0] * 20 + [1] * 20, []),
         ("a = Sub(x, g) y = Softplus(a)", [0] * 20 + [9] * 20, []),
         ("a = Sub(x, g) y = Sigmoid(a)", [0] * 20 + [9] * 20, []),  # Classes that the samples lack.

@@ -41,7 +41,8 @@ def assign(net: StaticModel, scheme: Scheme, measured: Measured) -> Grids:
     for name in filter(net.is_activation, net.inputs):
         widths = [scheme.of(node).activations for node in net.readers[name]] or [scheme.default.activations]
         if all(widths):
-            grids.tensors[name] = _fresh_grid(net, scheme, measured, name, max(widths))
+            bits = 8 if name in scheme.narrow else max(widths)
+            grids.tensors[name] = _fresh_grid(net, scheme, measured, name, bits)
     for node in net.nodes:
         if not (bits := scheme.of(node).activations):
             continue
@@ -50,7 +51,7 @@ def assign(net: StaticModel, scheme: Scheme, measured: Measured) -> Grids:
                 written = grids.tensors.get(name)
                 if written is None:
                     grids.reads[node.name, name] = _fresh_grid(net, scheme, measured, name, bits)
-                elif written.bits != bits:
+                elif written.bits > bits or (written.bits < bits and (node.op, index) != ("MatMul", 1)):
                     grids.reads[node.name, name] = at_width(written, bits)
         if _inherits(net, node):
             assign_constants(net, scheme, grids, node)
@@ -65,7 +66,9 @@ def _assign_outputs(
     net: StaticModel, scheme: Scheme, measured: Measured, grids: Grids, node: Node, implied: Encoding | None
 ) -> None:
     for name in filter(net.is_activation, node.outputs):
-        if implied and not scheme.is_pinned(name):
+        if name in scheme.narrow:
+            grids.tensors[name] = _fresh_grid(net, scheme, measured, name, 8)
+        elif implied and not scheme.is_pinned(name):
             grids.tensors[name] = implied
         else:
             grids.tensors[name] = _fresh_grid(net, scheme, measured, name, scheme.of(node).activations)
@@ -187,7 +190,7 @@ def assign_constants(net: StaticModel, scheme: Scheme, grids: Grids, node: Node)
             )
         elif role is Role.OPERAND:
             grid = for_operand(values, precision.activations)
-        elif role is Role.GAIN and precision.weights == 16:
+        elif role is Role.GAIN and (precision.weights == 16 or _has_wide_gain(scheme, node)):
             grid = centred(float(np.abs(values).max()))
         elif role is Role.GAIN or (not scheme.per_channel and precision.weights == 8):
             grid = asymmetric(values, precision.weights)
@@ -196,6 +199,10 @@ def assign_constants(net: StaticModel, scheme: Scheme, grids: Grids, node: Node)
             least = _least_weight_scale(net, grids, node, precision.weights, axis)
             grid = symmetric(values, precision.weights, axis, least)
         grids.tensors[name] = grid
+
+
+def _has_wide_gain(scheme: Scheme, node: Node) -> bool:
+    return scheme.wide_gains and node.op == "LayerNormalization" and scheme.of(node).activations == 16
 
 
 def _least_weight_scale(

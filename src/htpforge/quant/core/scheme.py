@@ -1,7 +1,7 @@
 """What the user asked for, layer by layer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Scheme:
     ranges: Mapping[str, Range] = field(default_factory=dict)  # by tensor name, in place of measured ones
     grids: Mapping[str, Encoding] = field(default_factory=dict)  # by tensor name, from an encodings file
     soc: Soc = DEFAULT_SOC  # whose arithmetic the weights are fitted to
+    narrow: Collection[str] = ()  # activations that have 8 bits, however wide their layers are
+    wide_gains: bool = False  # whether a 16-bit LayerNorm's gain has 16 bits too
 
     def of(self, node: Node) -> Precision:
         return self.layers.get(node.name, self.default)

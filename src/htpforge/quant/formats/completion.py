@@ -44,7 +44,8 @@ def completed(net: StaticModel) -> StaticModel | None:
         rounded = result
         if result in net.outputs:  # It stays a float.
             out.types[rounded := out.unused_name(f"{result}_sum")] = net.types[result]
-            passing = Node(f"{node.name}/float", "Identity", [rounded], [result])
+            one = out.add_constant(f"{result}_one", np.ones((), np.float32))
+            passing = Node(f"{node.name}/float", "Mul", [rounded, one], [result])
             changed[node] = [replace(node, inputs=inputs, outputs=[rounded]), passing]
         grids.tensors[rounded] = _result_grid(net, result, matrices, bias, source)
     if not changed:

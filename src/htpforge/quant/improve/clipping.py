@@ -104,7 +104,9 @@ def with_headroom(prepared: Prepared) -> Prepared:
     net, ranges = prepared.net, dict(prepared.measured.ranges)
     for name, (low, high) in ranges.items():
         users = [net.producer[name], *net.readers[name]] if name in net.producer else []
-        is_wide = all(prepared.scheme.of(node).activations == 16 for node in users)
+        is_wide = name not in prepared.scheme.narrow and all(
+            prepared.scheme.of(node).activations == 16 for node in users
+        )
         if users and (is_wide or (is_pooled(net, name) and not needs_its_peaks(net, name))):
             room = POOLED_HEADROOM if is_pooled(net, name) else WIDE_HEADROOM
             least, greatest = possible_range(net, users[0])

@@ -81,7 +81,8 @@ def _gains(
             continue
         if not ((reader := net.only_reader(name)) and reader.op == "Concat"):
             np.maximum.at(shares, strands, peaks / peaks.max())
-        if plain.scheme.of(net.producer[name]).activations == 8 and not is_pooled(net, name):
+        widths = [plain.scheme.of(node).activations for node in (net.producer[name], *net.readers[name])]
+        if 8 in widths and not is_pooled(net, name):
             np.maximum.at(wanted, strands, NARROW_GAIN)
         for node in net.readers[name]:
             if (layer := Linear.of(net, node)) and layer.groups == 1:

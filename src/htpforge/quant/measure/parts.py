@@ -131,7 +131,15 @@ def _bands(peaks: np.ndarray) -> list[tuple[int, ...]]:
         if not bands or len(peaks) <= FEW_CHANNELS or band.mean() >= LEAST_SHARE or _is_one_run(band):
             bands.append(tuple(np.flatnonzero(band).tolist()))
         left &= ~band
+        if len(bands) == 1 and left.any() and _are_features(peaks, band, left):
+            break
     return bands
+
+
+def _are_features(peaks: np.ndarray, strong: np.ndarray, weak: np.ndarray) -> bool:
+    """Many channels of every size, in no order, as an encoder gives. Parts have an order or a gap."""
+    is_scattered = len(set(np.diff(np.flatnonzero(strong)))) > 3
+    return len(peaks) > FEW_CHANNELS and is_scattered and peaks[strong].min() < 2 * peaks[weak].max()
 
 
 def _is_one_run(band: np.ndarray) -> bool:

@@ -10,15 +10,17 @@ import numpy as np
 from htpforge.api import Progress
 from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core.assign import Grids, assign
-from htpforge.quant.core.ranges import measure
+from htpforge.quant.core.ranges import Measured, measure
 from htpforge.quant.core.run import CpuSession, decibels
 from htpforge.quant.core.scheme import Scheme, with_activations
 from htpforge.quant.improve.biases import with_biases, with_biases_of_htp, with_means_kept
-from htpforge.quant.improve.channels import find_strands
+from htpforge.quant.improve.channels import Channels, find_strands
 from htpforge.quant.improve.clipping import aligned, clipped, histograms, with_headroom
 from htpforge.quant.improve.correct import correct
 from htpforge.quant.improve.equalize import Prepared, equalize
-from htpforge.quant.improve.smoothing import dense_layers, smoothed
+from htpforge.quant.improve.outliers import spiky_blocks, with_branches
+from htpforge.quant.improve.smoothing import dense_layers, evened, smoothed
+from htpforge.quant.improve.trunk import attention, cut_outputs, find_trunk, narrowed, tapped, widened
 from htpforge.quant.measure.output_error import OutputError, typical_share
 from htpforge.quant.measure.parts import Parts, find_parts, joining_nodes
 from htpforge.quant.measure.sensitivity import noise_of
@@ -70,13 +72,21 @@ class Calibrator:
         self.fitting, self.spare = _divide(
             samples, int(np.clip(FITTING_ELEMENTS // largest, *FITTING_SAMPLES))
         )
-        axes: dict[str, int] = {}
-        self._strands: Collection[str] = ()
-        if recipe == "accurate":
-            strands = self._strands = find_strands(net, scheme, [node.name for node in net.nodes])
-            axes = {layer.node.inputs[0]: layer.channel_axis for layer in dense_layers(net)}
-            axes |= {name: channels.axis for name, channels in strands.items()}
-        self.measured = measure(net, samples, axes, progress)
+        self._scheme = scheme
+        self._strands = _every_strand(net, scheme) if recipe == "accurate" else {}
+        self.measured = (
+            self._measure(net, self._strands) if recipe == "accurate" else measure(net, samples, {}, progress)
+        )
+        self._branched: dict[tuple[str, ...], tuple[StaticModel, Measured]] = {}
+
+    def _measure(self, net: StaticModel, strands: Mapping[str, Channels]) -> Measured:
+        """With the range of each channel, wherever one may be rescaled."""
+        axes = {layer.node.inputs[0]: layer.channel_axis for layer in dense_layers(net)}
+        if find_trunk(net):
+            axes |= {layer.node.outputs[0]: layer.channel_axis for layer in dense_layers(net)}
+        return measure(
+            net, self.samples, axes | {name: each.axis for name, each in strands.items()}, self.progress
+        )
 
     @cached_property
     def parts(self) -> Parts:
@@ -97,6 +107,7 @@ class Calibrator:
         plain = Prepared(self.net, scheme, self.measured)
         if self.recipe == "fast":
             return Quantized.fast(plain)
+        plain = replace(plain, scheme=replace(scheme, wide_gains=scheme.soc.wide_weights))
         is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
         prepared = replace(plain, net=with_biases(self.net))
         prepared = (
@@ -109,15 +120,28 @@ class Calibrator:
         fitted = correct(start.net, prepared.scheme, start.grids, self.fitting, self.progress)
         # Min-max gets the headroom and the biases of HTP too: the simulation would show only what they cost.
         simple = Quantized.fast(with_headroom(plain))
-        simple = replace(simple, net=with_biases_of_htp(simple.net, scheme, simple.grids))
+        simple = replace(simple, net=with_biases_of_htp(simple.net, plain.scheme, simple.grids))
         candidates = {"min-max": simple, "fitted": Quantized(prepared, *fitted)}
-        return self._best(candidates, self.spare.spread(CHECKING_SAMPLES))
+        return candidates[self._best(candidates, self.spare.spread(CHECKING_SAMPLES))]
 
     def _for_8_bits(self, plain: Prepared, may_open: bool) -> Prepared:
         """Equalise the channels and fit the ranges, as far as that helps."""
         samples = self.samples.spread(min(CHECKING_SAMPLES, max(len(self.samples) // 2, 4)))
         opened = self._worth_opening(plain) if may_open else ()
         equalized = smoothed(equalize(plain, opened), self.measured)
+        if (trunk := find_trunk(plain.net)) and not plain.scheme.grids:
+            label = "8 bits throughout"
+            for wider, more in (
+                ("16-bit residual stream", set()),
+                ("16-bit attention", attention(plain.net)),
+            ):
+                if not more and "attention" in wider:
+                    continue
+                choices = {wider: self._with_wide_trunk(plain, trunk, more, opened), label: equalized}
+                if (
+                    self._best(self._without_weights(choices), samples) == wider
+                ):  # It has to be worth its time.
+                    label, equalized = wider, choices[wider]
         counted = histograms(
             equalized, Quantized.plain(equalized).grids, self.samples.spread(COUNTED_SAMPLES)
         )
@@ -126,11 +150,26 @@ class Calibrator:
             "equalised": equalized,
             "equalised, least-squares ranges": clipped(equalized, counted),
         }
-        candidates = {
-            name: Quantized.plain(with_headroom(choice)).activations_only()
-            for name, choice in choices.items()
+        candidates = self._without_weights(choices)
+        return candidates[self._best(candidates, samples)].prepared
+
+    @staticmethod
+    def _without_weights(choices: Mapping[str, Prepared]) -> dict[str, Quantized]:
+        return {
+            name: Quantized.plain(with_headroom(each)).activations_only() for name, each in choices.items()
         }
-        return self._best(candidates, samples).prepared
+
+    def _with_wide_trunk(
+        self, plain: Prepared, trunk: set[Node], more: set[Node], opened: Collection[str]
+    ) -> Prepared:
+        blocks = list(spiky_blocks(plain.net, plain.scheme, self.measured, trunk))
+        if blocks and (key := tuple(block.function.name for block in blocks)) not in self._branched:
+            net = with_biases(with_branches(plain.net, self.measured, blocks))
+            self._branched[key] = net, self._measure(net, _every_strand(net, self._scheme))
+        net, measured = self._branched[key] if blocks else (plain.net, self.measured)
+        scheme = widened(net, plain.scheme, find_trunk(net) | cut_outputs(net) | more)
+        wide = tapped(evened(smoothed(equalize(Prepared(net, scheme, measured), opened), measured), measured))
+        return replace(wide, scheme=narrowed(wide.net, wide.scheme, plain.scheme.layers))
 
     def _worth_opening(self, plain: Prepared) -> list[str]:
         """The few 8-bit HardSwish nodes that cause most of the error of them all."""
@@ -148,7 +187,7 @@ class Calibrator:
         ranked = sorted(noise, key=lambda name: -noise[name])[: math.ceil(OPENED_SHARE * len(net.nodes))]
         return [name for name in ranked if noise[name] > 1e-3 * sum(noise.values())]
 
-    def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> Quantized:
+    def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> str:
         """The last candidate is the best as a rule, so another has to beat it by more than luck would."""
         error = OutputError(self.net, self.parts)
         exact = CpuSession(error.view(self.net))
@@ -164,7 +203,11 @@ class Calibrator:
         best = max(scores, key=lambda name: scores[name] + lead * (name == usual))
         listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
         print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")
-        return candidates[best]
+        return best
+
+
+def _every_strand(net: StaticModel, scheme: Scheme) -> dict[str, Channels]:
+    return find_strands(net, scheme, [node.name for node in net.nodes])
 
 
 def _divide(samples: Split, limit: int) -> tuple[Split, Split]:
