@@ -7,6 +7,7 @@ and features that the samples lack are no part of their own.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -20,6 +21,7 @@ BAND = 32  # The channels of one part peak within this factor of each other.
 DEAD = 1e-6  # of the largest peak: a channel that holds only rounding errors
 LEAST_VALUES = 8  # Fewer do not tell a channel's scale.
 FEW_CHANNELS, LEAST_SHARE = 16, 0.1  # Among more, a smaller share of weak channels is no part.
+MOST_KINDS_OF_RUN = 4  # in a head of boxes, classes and key points, each of which has a score
 MOST_CHANNELS = 4096  # A longer axis is one of time or of places.
 _UNIT_OPS = ("Sigmoid", "HardSigmoid", "Softmax")
 _RECTIFIERS = ("Relu", "LeakyRelu", "PRelu", "Gelu", "HardSwish", "Elu", "Selu", "Softplus", "Mish")
@@ -138,7 +140,7 @@ def _bands(peaks: np.ndarray) -> list[tuple[int, ...]]:
 
 def _are_features(peaks: np.ndarray, strong: np.ndarray, weak: np.ndarray) -> bool:
     """Many channels of every size, in no order, as an encoder gives. Parts have an order or a gap."""
-    is_scattered = len(set(np.diff(np.flatnonzero(strong)))) > 3
+    is_scattered = len({(kind, len(list(run))) for kind, run in groupby(strong)}) > MOST_KINDS_OF_RUN
     return len(peaks) > FEW_CHANNELS and is_scattered and peaks[strong].min() < 2 * peaks[weak].max()
 
 
