@@ -58,6 +58,7 @@ class Accesses:
         self._search = set(search.split(os.pathsep)) if scope["command"] else set()
         self._folders = {"": ""}  # Each with its links resolved.
         self._environments: dict[str, bool] = {}
+        self._programs: dict[str, str | None] = {}
         self._aliases: dict[str, str] = {}  # What a link leads to outside the repo -> the link.
         self._own: set[str] = set()  # Paths that it made, replaced or removed.
         self._changed: dict[str, str] = {}  # Names that it may have changed -> their refs before.
@@ -110,9 +111,15 @@ class Accesses:
             read = f"{kind} {name}"
             self._seen.setdefault(read, set()).add(layout_state(self._root, read))
 
+    def _program(self, name: str) -> str | None:
+        """A shell asks for it in every folder of PATH."""
+        if not self._programs.get(name):
+            self._programs[name] = find_program(self._root, name, self._scope["search"])
+        return self._programs[name]
+
     def look(self, path: str) -> None:
         folder, _, last = path.rpartition("/")
-        if folder in self._search and not find_program(self._root, last, self._scope["search"]):
+        if folder in self._search and not self._program(last):
             self._report["reads"][f"program {last}"] = ABSENT
         if (name := self._name(self._real(path))) not in (".", "artifacts"):
             self._note("stat", name)
@@ -187,8 +194,7 @@ class Accesses:
             if first.startswith(b"#!") and (words := first[2:].split()):  # The kernel opens that by itself.
                 self.read(os.path.join(self._root, os.fsdecode(words[0])))
         if self._scope["command"] and not (_above(real, self._own) or _above(real, self._skipped)):
-            found = find_program(self._root, last, self._scope["search"])
-            if found and os.path.samefile(found, path):
+            if (found := self._program(last)) and os.path.samefile(found, path):
                 self._report["programs"].append(last)
             elif not name:
                 inside = path.startswith(f"{self._root}/") and "/../" not in path
