@@ -39,6 +39,28 @@ def stacked(first, second):
 
 
 TRAPS = {
+    "shifted after a transposed": op(
+        "Add",
+        op("ConvTranspose", real(1, 9, 8, 6), weights(9, 12, 2, 2), weights(12), strides=[2, 2]),
+        weights(12, 1, 1, low=-3.0, high=3.0),
+    ),
+    "transposed after a pad": op(
+        "ConvTranspose",
+        op("Pad", op("Neg", real(1, 34, 9, 2)), [0, 0, 1, 1, 0, 0, 2, 0], 0.5),
+        weights(34, 3, 7, 3),
+        group=2,
+        pads=[3, 1, 3, 1],
+    ),
+    "strided and dilated groups": op(
+        "Conv",
+        real(1, 12, 40, 9),
+        weights(64, 6, 3, 2),
+        group=2,
+        strides=[1, 3],
+        dilations=[2, 2],
+        pads=[1] * 4,
+    ),
+    "layer on a single value": op("Gemm", real(1, 1), weights(1, 24), weights(24)),
     "rectified running sum": op("Relu", op("CumSum", real(8, 12), np.int64(1))),
     "rectified unit vector": op("Relu", op("LpNormalization", real(8, 9))),
     "window over a seam": op("Conv", stacked(4, 40), weights(5, 8, 3, 5)),

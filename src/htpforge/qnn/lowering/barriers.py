@@ -83,6 +83,18 @@ def _cut_then_padded(around: _Around, node: Node, name: str) -> bool:
     return is_spatial and _pads(node)
 
 
+def _padded_then_transposed(around: _Around, node: Node, name: str) -> bool:
+    """The compiler merges the two paddings, whatever value the first one has."""
+    return node.type == "TransposeConv2d" and name == node.inputs[0] and around.made_by(name) == "Pad"
+
+
+def _shifted_after_a_transposed(around: _Around, node: Node, name: str) -> bool:
+    """The compiler folds a constant for each channel into the bias, at the wrong scale."""
+    others = [around.tensors[other] for other in node.inputs if other != name]
+    is_shift = _is_binary(node, "Add") and any(x.data is not None and x.data.size > 1 for x in others)
+    return is_shift and around.made_by(name) == "TransposeConv2d"
+
+
 def _pads(node: Node) -> bool:
     amounts = node.params.get("pad_amount")
     is_padded = isinstance(amounts, Tensor) and amounts.data is not None and bool(amounts.data.any())
@@ -130,6 +142,8 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _cut_between_joins,
     _added_back,
     _cut_then_padded,
+    _padded_then_transposed,
+    _shifted_after_a_transposed,
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,
     _normalized_with_a_constant,

@@ -41,8 +41,10 @@ def conv(
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
     if count == 2 and group == x.shape[1] == w.shape[0]:
         return depthwise(g, x, kernel, b, window)
-    if count == 3:  # HTP has no dilation here.
-        kernel, window = _dilated(kernel, window.dilations), replace(window, dilations=[1] * 3)
+    is_sparse = max(window.strides) > 1 and isinstance(w, Constant) and weighted_format(g, x, w).is_fixed_16
+    if count == 3 or is_sparse:  # HTP has no dilation in 3-D, and at 16 bits may fail on one with a stride.
+        kernel = _dilated(kernel, window.dilations)
+        window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
     return _ordinary(g, x, kernel, b, window, group)
 
 

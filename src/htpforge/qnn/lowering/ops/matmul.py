@@ -9,7 +9,7 @@ from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
 from htpforge.qnn.lowering.layouts import MAX_RANK, arrange, in_order, moves
 from htpforge.qnn.lowering.ops.elementwise import binary, number
-from htpforge.qnn.lowering.ops.shapes import repeated
+from htpforge.qnn.lowering.ops.shapes import padded, repeated
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, with_rank
 from htpforge.qnn.lowering.weights import layer_inputs, second_factor, weighted_format
@@ -72,6 +72,9 @@ def _scaled(g: Builder, x: Value, factor: float) -> Value:
 
 def dense_layer(g: Builder, x: Value, w: Value, b: Value | None, format: Format) -> Activation:
     """x @ w + b over the last axis. The rows stay in whatever order they are stored."""
+    if prod(x.shape) == 1 and isinstance(w, Constant):  # The compiler never finishes with a single value.
+        x = padded(g, x, {len(x.shape) - 1: (0, 1)}, "constant")
+        w = replace(w, data=np.repeat(w.data, 2, 0))
     x, features = g.settled(g.activation(x, format)), len(x.shape) - 1
     layout = (tuple(axis for group in arrange([x], last=[features])[:-1] for axis in group), (features,))
     has_rows = (
