@@ -32,8 +32,7 @@ def test_ops_agree_with_onnx_runtime(family, precision):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["convolutions", "products"])
 def test_layers_with_16_bit_weights_agree_with_onnx_runtime(family):
-    lacking = ("3-d", "dilated", "1-d")  # The last is dilated too.
-    check({name: case for name, case in FAMILIES[family].items() if name not in lacking}, "w16a16")
+    check({name: case for name, case in FAMILIES[family].items() if name != "3-d"}, "w16a16")
 
 
 @pytest.mark.slow

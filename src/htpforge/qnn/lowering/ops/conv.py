@@ -33,16 +33,18 @@ def conv(
     strides: Ints = None,
 ) -> Value:
     """1-D, 2-D and 3-D, grouped or depthwise. A 1-D convolution runs with a height of 1.
-    With 16-bit weights, HTP has no 3-D form, and a dilated one is only as exact as with 8."""
+    With 16-bit weights, HTP has no 3-D form."""
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     count = len(window.kernel)
-    if count == 3 and isinstance(w, Constant) and w.encoding and w.encoding.bits == 16:
+    is_wide = isinstance(w, Constant) and w.encoding is not None and w.encoding.bits == 16
+    if count == 3 and is_wide:
         raise Unsupported("HTP has no 3-D form with 16-bit weights; give it w8a16 in calibrate's `overrides`")
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
     if count == 2 and group == x.shape[1] == w.shape[0]:
         return depthwise(g, x, kernel, b, window)
-    is_sparse = max(window.strides) > 1 and isinstance(w, Constant) and weighted_format(g, x, w).is_fixed_16
-    if count == 3 or is_sparse:  # HTP has no dilation in 3-D, and at 16 bits may fail on one with a stride.
+    is_strided = max(window.strides) > 1 and isinstance(w, Constant) and weighted_format(g, x, w).is_fixed_16
+    if count == 3 or is_wide or is_strided:
+        # HTP has no dilation in 3-D, cuts 16-bit weights to 8 for one, and at 16 bits may fail with a stride.
         kernel = _dilated(kernel, window.dilations)
         window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
     return _ordinary(g, x, kernel, b, window, group)
