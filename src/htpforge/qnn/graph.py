@@ -1,6 +1,7 @@
 """The typed QNN graph: what lowering gives, and what the file writers and the compiler take."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 import numpy as np
@@ -109,3 +110,16 @@ class Graph:
     @property
     def outputs(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors.values() if tensor.role is Role.OUTPUT]
+
+    def part(self, nodes: Sequence[Node]) -> "Graph":
+        """The nodes alone. What they take from others becomes an input, and what they give them an output."""
+        names = {node.name for node in nodes}
+        needed_elsewhere = {name for node in self.nodes if node.name not in names for name in node.inputs}
+        tensors = {name: self.tensors[name] for node in nodes for name in node.inputs}
+        for name, tensor in tensors.items():
+            if tensor.role in (Role.INTERMEDIATE, Role.OUTPUT):
+                tensors[name] = replace(tensor, role=Role.INPUT)
+        for name in (name for node in nodes for name in node.outputs):
+            tensor = self.tensors[name]
+            tensors[name] = replace(tensor, role=Role.OUTPUT) if name in needed_elsewhere else tensor
+        return Graph(self.name, tensors, list(nodes))

@@ -19,6 +19,7 @@ class Soc:
     id: int
     arch: int
     vtcm_mb: int
+    hvx_threads: int
     fp16: bool
     aliases: tuple[str, ...]
 

@@ -13,7 +13,7 @@ from htpforge.qnn.compile.isolate import find_culprit
 from htpforge.qnn.compile.narrow import with_narrow_factors
 from htpforge.qnn.graph import Graph, Scalar, Tensor
 from htpforge.qnn.sdk.process import CRASH, LibraryError, Worker
-from htpforge.qnn.socs import Target
+from htpforge.qnn.socs import Soc, Target
 
 COMPILE_SECONDS = 3600
 """The default of htp_compile's `time_limit`."""
@@ -40,11 +40,7 @@ def compile_in(
     names = [graph.name for graph in graphs]
     if not names or len(set(names)) < len(names):
         raise UserError(f"A binary needs one or more graphs with different names, not {names}.")
-    if not target.soc.wide_weights:
-        graphs = [with_narrow_factors(graph) for graph in graphs]
-    for graph in graphs:
-        check_graph(graph)
-        check_fits(graph, target.soc)
+    graphs = [fitted(graph, target.soc) for graph in graphs]
     try:
         return _compile(worker, graphs, target, limit)
     except TimeoutError:
@@ -61,6 +57,14 @@ def compile_in(
         raise _explained(error, failed or graphs[0], target, worker.folder, limit) from None
 
 
+def fitted(graph: Graph, soc: Soc) -> Graph:
+    """As the chip takes it, or else refused."""
+    graph = graph if soc.wide_weights else with_narrow_factors(graph)
+    check_graph(graph)
+    check_fits(graph, soc)
+    return graph
+
+
 def out_of_time(target: Target, limit: float) -> UserError:
     lower = " or lower `optimization`" * (target.optimization > 1)
     return UserError(
@@ -70,8 +74,12 @@ def out_of_time(target: Target, limit: float) -> UserError:
 
 
 def _compile(worker: Worker, graphs: Sequence[Graph], target: Target, limit: float) -> bytes:
-    settings = target.soc.id, target.vtcm_mb, target.optimization, target.share_weights
-    return worker.call("compile", [_plain_graph(graph) for graph in graphs], *settings, limit=limit)
+    return worker.call("compile", [plain_graph(graph) for graph in graphs], plain_target(target), limit=limit)
+
+
+def plain_target(target: Target) -> dict[str, int]:
+    chosen = {name: getattr(target, name) for name in ("vtcm_mb", "optimization", "share_weights")}
+    return {"soc_id": target.soc.id, "threads": target.soc.hvx_threads, **chosen}
 
 
 def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Path, limit: float) -> UserError:
@@ -110,7 +118,7 @@ def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Pat
     return UserError(f"HTP refuses {what}: {reasons}", fix)
 
 
-def _plain_graph(graph: Graph) -> dict[str, Any]:
+def plain_graph(graph: Graph) -> dict[str, Any]:
     return {
         "name": graph.name,
         "inputs": [tensor.name for tensor in graph.inputs],

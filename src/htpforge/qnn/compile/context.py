@@ -52,6 +52,7 @@ def describe_binary(worker: Worker, binary: bytes, label: str = "The file") -> I
         "qnn_build": found["build"],
         "vtcm_mb": vtcm >> 20 if vtcm and vtcm >> 20 else vtcm,
         "optimization": first.get("optimization"),
+        "hvx_threads": first.get("hvx_threads") or None,
         "shared_weights_bytes": max((graph["shared_weights_bytes"] for graph in found["graphs"]), default=0),
         "backend": None,
         "graphs": [

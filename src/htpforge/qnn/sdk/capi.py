@@ -13,6 +13,7 @@ HTP_BACKEND = 6
 OP_PACKAGE = b"qti.aisw"
 UNDEFINED = 0x7FFFFFFF
 LOG_WARNINGS = 2
+BASIC_PROFILE = 1
 PER_TENSOR, PER_AXIS, PER_TENSOR_WITH_WIDTH = 0, 1, 2
 
 # The core API versions whose layouts are the ones below, and the QNN releases that have them.
@@ -132,6 +133,10 @@ def vtcm_setting(megabytes: int) -> Setting:
     return Setting(option=3, number=megabytes)
 
 
+def threads_setting(count: int) -> Setting:
+    return Setting(option=6, number=count)
+
+
 def configs(settings: Sequence[Setting]) -> Any:
     """The NULL-ended list of pointers that the create calls take. It keeps the settings alive."""
     pointers = [ctypes.pointer(Config(0, ctypes.pointer(setting))) for setting in settings]
@@ -146,9 +151,14 @@ class GraphBlob(Structure):
         ("spill_fill_bytes", c_uint64),
         ("vtcm", c_uint32),
         ("optimization", c_uint32),
-        ("_settings", c_uint64 * 2),
+        ("_compression", c_uint64),
+        ("hvx_threads", c_uint64),
         ("sizes_version", c_uint32),
-        ("_sizes", c_uint64 * 7),
+        ("_tiles", c_uint64 * 3),
+        ("io_bytes", c_uint64),
+        ("op_bytes", c_uint64),
+        ("constant_bytes", c_uint64),
+        ("tensor_bytes", c_uint64),
         ("shared_weights_bytes", c_uint64),
     ]
 
@@ -199,6 +209,10 @@ class BinaryInfo(Structure):
     ]
 
 
+class Event(Structure):
+    _fields_ = [("type", c_uint32), ("unit", c_uint32), ("value", c_uint64), ("text", c_char_p)]
+
+
 class BackendProvider(Structure):
     _fields_ = [
         ("backend", c_uint32),
@@ -233,6 +247,10 @@ BACKEND_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "graphExecute": (21, _P, _P, c_uint32, _P, c_uint32, _P, _P),
     "tensorCreateGraphTensor": (24, _P, _P),
     "logCreate": (25, LogCallback, c_uint32, _P),
+    "profileCreate": (28, _P, c_uint32, _P),
+    "profileGetEvents": (30, _P, _P, _P),
+    "profileGetSubEvents": (31, c_uint64, _P, _P),
+    "profileGetEventData": (32, c_uint64, _P),
     "deviceCreate": (40, _P, _P, _P),
 }
 SYSTEM_FUNCTIONS: dict[str, tuple[Any, ...]] = {

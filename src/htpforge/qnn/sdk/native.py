@@ -13,6 +13,14 @@ from typing import Any
 from htpforge.qnn.sdk import capi
 
 Plain = dict[str, Any]
+_MEMORY = (
+    "constant_bytes",
+    "op_bytes",
+    "io_bytes",
+    "tensor_bytes",
+    "spill_fill_bytes",
+    "shared_weights_bytes",
+)
 
 
 class CallError(Exception):
@@ -34,25 +42,18 @@ class Library:
         self._call("backendGetBuildId", byref(found))
         return _text(found.value)
 
-    def compile(
-        self, graphs: list[Plain], soc_id: int, vtcm_mb: int, optimization: int, share: bool
-    ) -> bytes:
-        backend, device = self._open([capi.soc_setting(soc_id)])
-        sharing = [capi.weight_sharing_setting()] if share else []
-        context = self._create("contextCreate", backend, device, self._configs(sharing))
-        for graph in graphs:
-            self.subject = {"graph": graph["name"]}
-            settings = self._configs([capi.optimization_setting(optimization), capi.vtcm_setting(vtcm_mb)])
-            handle = self._create("graphCreate", context, graph["name"].encode(), settings)
-            self._compose(backend, handle, graph)
-            self.subject = {"graph": graph["name"]}
-            self._call("graphFinalize", handle, None, None)
-        self.subject = {}
+    def compile(self, graphs: list[Plain], target: Plain) -> bytes:
+        context = self._finalize(graphs, target, profiled=False)[0]
         size, written = c_uint64(), c_uint64()
         self._call("contextGetBinarySize", context, byref(size))
         buffer = ctypes.create_string_buffer(size.value)
         self._call("contextGetBinary", context, buffer, size, byref(written))
         return bytes(memoryview(buffer)[: written.value])
+
+    def estimate(self, graph: Plain, target: Plain) -> dict[int, int]:
+        """The values of the compiler's profile, by the type of their events."""
+        [profile] = self._finalize([graph], target, profiled=True)[1]
+        return self._events("profileGetEvents", profile)
 
     def describe(self, binary: bytes) -> Plain:
         info = self._metadata(binary)
@@ -88,6 +89,34 @@ class Library:
             _attach(tensor, results[_text(tensor.name)])
         self._call("graphExecute", handle, given, len(given), wanted, len(wanted), None, None)
         return {name: buffer.raw for name, buffer in results.items()}
+
+    def _finalize(self, graphs: list[Plain], target: Plain, *, profiled: bool) -> tuple[c_void_p, list[Any]]:
+        """The context, and each graph's profile."""
+        backend, device = self._open([capi.soc_setting(target["soc_id"])])
+        sharing = [capi.weight_sharing_setting()] if target["share_weights"] else []
+        context, profiles = self._create("contextCreate", backend, device, self._configs(sharing)), []
+        for graph in graphs:
+            self.subject = {"graph": graph["name"]}
+            settings = [
+                capi.optimization_setting(target["optimization"]),
+                capi.vtcm_setting(target["vtcm_mb"]),
+            ]
+            settings.append(capi.threads_setting(target["threads"]))
+            handle = self._create("graphCreate", context, graph["name"].encode(), self._configs(settings))
+            self._compose(backend, handle, graph)
+            self.subject = {"graph": graph["name"]}
+            profiles.append(self._create("profileCreate", backend, capi.BASIC_PROFILE) if profiled else None)
+            self._call("graphFinalize", handle, profiles[-1], None)
+        self.subject = {}
+        return context, profiles
+
+    def _events(self, function: str, parent: Any) -> dict[int, int]:
+        ids, count, found = POINTER(c_uint64)(), c_uint32(), dict[int, int]()
+        self._call(function, parent, byref(ids), byref(count))
+        for each in ids[: count.value]:
+            self._call("profileGetEventData", each, byref(event := capi.Event()))
+            found |= {event.type: event.value} | self._events("profileGetSubEvents", each)
+        return found
 
     def _compose(self, backend: c_void_p, handle: c_void_p, graph: Plain) -> None:
         """Tensor ids follow the order of creation and end up in the binary: this is model.cpp's order."""
@@ -227,6 +256,8 @@ def _describe_graph(graph: capi.GraphInfo) -> Plain:
         "shared_weights_bytes": blob.shared_weights_bytes if blob and has_sizes else 0,
         "vtcm": blob.vtcm if blob else None,
         "optimization": blob.optimization if blob else None,
+        "hvx_threads": blob.hvx_threads if blob else None,
+        "memory": {name: getattr(blob, name) for name in _MEMORY} if has_sizes else None,
         "inputs": [_describe_tensor(tensor) for tensor in graph.inputs[: graph.input_count]],
         "outputs": [_describe_tensor(tensor) for tensor in graph.outputs[: graph.output_count]],
     }
