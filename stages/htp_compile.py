@@ -4,6 +4,7 @@ from htpforge import Context, Input, Output, stage
 from htpforge.model.staged import external_data
 from htpforge.qnn.compile.target import check_target, weights_beside
 from htpforge.qnn.sdk.library import WHEEL, library_tools
+from htpforge.qnn.socs import Target, find_soc
 from htpforge.schemas import load
 
 
@@ -32,16 +33,20 @@ from htpforge.schemas import load
     deliverable=True,
 )
 def htp_compile(ctx: Context) -> None:
-    from htpforge.qnn.compile.binary import build_binary
+    from htpforge.qnn.compile.binary import build_binary, build_fastest
     from htpforge.qnn.compile.context import write_info
     from htpforge.qnn.compile.wrapper import wrap
 
     artifacts = ctx.artifacts["model" if ctx.options["backend"] == "ort" else "graph"]
-    binary, info = build_binary(artifacts, ctx.options, share_weights=False)
+    binary, info = build_fastest(artifacts, ctx.options, ctx.progress)
+    if ctx.options.get("tune"):
+        chip = find_soc(info["soc"]).estimated_on.name
+        ctx.note(f"optimization {info['optimization']}, {info['vtcm_mb']} MB of VTCM, by {chip}'s estimate")
     if ctx.options["share_weights"]:  # The emulator cannot load shared weights, so it gets the binary above.
         ctx.outputs["unshared"].write_bytes(binary)
         twin = info["sha256"]
-        binary, info = build_binary(artifacts, ctx.options, share_weights=True)
+        target = Target.of(info["soc"], info["vtcm_mb"], info["optimization"], len(artifacts) > 1)
+        binary, info = build_binary(artifacts, ctx.options, target)
         if info["shared_weights_bytes"]:
             info["unshared_sha256"] = twin
     ctx.outputs["context"].write_bytes(binary)

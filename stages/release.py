@@ -7,6 +7,7 @@ from htpforge.schemas import load
 @stage(
     inputs={
         "accuracy": Input("accuracy", many=True, companions=("context",)),
+        "profile": Input("profile", many=True, optional=True),
         "files": Input(optional=True, many=True),
     },
     outputs={
@@ -22,19 +23,23 @@ from htpforge.schemas import load
     why_varies="The pipeline's name or a stage's needs may have changed. `htpforge diff` compares bundles.",
 )
 def release(ctx: Context) -> None:
+    import json
+
     from htpforge.release.bundle import Verified, json_bytes, write_bundle
     from htpforge.release.report import render_report
 
     tasks = ctx.provenance["tasks"]
-    needed = {name for task in tasks for name in task["needs"]}
+    needed = {name for task in tasks if task["uses"] != "profile" for name in task["needs"]}
+    by_way_of = {name for task in tasks if task["name"] in needed for name in task["needs"]}
     for task in tasks:
-        if task["uses"] == "htp_compile" and task["name"] not in needed:
+        if task["uses"] == "htp_compile" and task["name"] not in needed | by_way_of:
             raise UserError(
                 f"{task['name']} is not verified, so it cannot be released.",
                 f"Add a stage with `uses: verify` and `needs: [{task['stage']}]`, and need that instead.",
             )
+    profiles = [json.loads(found.path.read_bytes()) for found in ctx.artifacts["profile"]]
     binaries = [
-        Verified(found.stage, found.axes, found.companions["context"].files, found.path)
+        Verified(found.stage, found.axes, found.companions["context"].files, found.path, profiles)
         for found in ctx.artifacts["accuracy"]
     ]
     extras = [(found.variant, file) for found in ctx.artifacts["files"] for file in found.files.values()]

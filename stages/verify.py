@@ -68,7 +68,7 @@ def measure(ctx: Context) -> None:
     tools=lambda options: {**library_tools(options.get("sdk")), **versions(options)},
     check=check,
     measure=measure,
-    thresholds=["min_sqnr_db", "min_part_sqnr_db", "min_top1_agreement", "min_metric", "max_drop"],
+    unmeasured=["min_sqnr_db", "min_part_sqnr_db", "min_top1_agreement", "min_metric", "max_drop"],
     deliverable=True,
     why_varies="The figures' last digits differ between kinds of CPU. Name the compile stage to stop there.",
 )

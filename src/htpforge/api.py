@@ -163,7 +163,7 @@ class StageType:
     predictable: bool
     why_varies: str
     measure: Callable[[Context], None] | None = None
-    thresholds: tuple[str, ...] = ()
+    unmeasured: tuple[str, ...] = ()
 
 
 def stage(
@@ -182,7 +182,7 @@ def stage(
     predictable: bool = False,
     why_varies: str = "",
     measure: Callable[[Context], None] | None = None,
-    thresholds: Sequence[str] = (),
+    unmeasured: Sequence[str] = (),
 ) -> Callable[[Callable[[Context], None]], StageType]:
     """Declare a stage type.
 
@@ -200,10 +200,11 @@ def stage(
     why_varies:  the likely reason if its outputs differ between two machines.
     measure:     the slow first step of a gate. It writes `outputs["measurement"]`, which is kept, and which
                  the stage gets as `inputs["measurement"]`.
-    thresholds:  the options that `measure` is not given. Editing them does not run it again.
+    unmeasured:  the options and inputs that `measure` is not given, such as thresholds. Tasks that differ
+                 only in these share one measurement.
     """
     schema = options or {"type": "object", "additionalProperties": False}
     traits = gathers_all, provenance, gate or bool(measure), deliverable, freezable, predictable, why_varies
     return lambda run: StageType(
-        run, inputs or {}, outputs, schema, tuple(packages), tools, check, *traits, measure, tuple(thresholds)
+        run, inputs or {}, outputs, schema, tuple(packages), tools, check, *traits, measure, tuple(unmeasured)
     )

@@ -40,7 +40,7 @@ def classifier(folder, calibrate, **verify):
 
 def has_measured(repo):
     [log] = (repo / ".htpforge").rglob("verify.log")
-    return "judged again" not in log.read_text()
+    return "only judged" not in log.read_text()
 
 
 def test_a_failed_gate_leaves_a_report_and_advice_that_works(tmp_path):

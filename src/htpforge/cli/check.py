@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from htpforge.errors import UserError
+from htpforge.qnn.latency import in_words
 from htpforge.release import wording
 from htpforge.release.archive import read_seal
 from htpforge.release.reading import check_bundle
@@ -25,12 +26,15 @@ def run(args: argparse.Namespace) -> None:
             f"{path}: {found}, but --sha256 says {args.sha256}.", "Give the archive that was released."
         )
     for binary in manifest["binaries"]:
-        print(
-            f"{binary['path']}: {binary['soc']}, QNN {binary['qnn_version']}, {wording.size(binary['size'])}"
+        sizes = wording.size(binary["size"]) + (
+            f", needs {wording.memory(binary)}" if "memory_mb" in binary else ""
         )
+        print(f"{binary['path']}: {binary['soc']}, QNN {binary['qnn_version']}, {sizes}")
         for graph in binary["graphs"]:
             shapes = ", ".join(wording.shape(port["source"]) for port in graph["inputs"])
             print(f"  {graph['name']} ({shapes}): {wording.accuracy(graph)}")
+            if "profile" in graph:
+                print(f"    {in_words(graph['profile'])}")
     for extra in manifest["files"]:
         print(f"{extra['path']}: {wording.size(extra['size'])}")
     print(f"OK: every file of {wording.title(manifest)} matches its manifest.")

@@ -190,7 +190,7 @@ class Session:
             self._keep_measurement(step, measured)
         else:
             (log := self.workspace.log_path(key.task.name)).parent.mkdir(parents=True, exist_ok=True)
-            log.write_text("Only thresholds can have changed, so the last measurement is judged again.\n")
+            log.write_text("This was measured before, so it is only judged.\n")
         judged = self._execute(replace(key, measurement=measured.outputs[MEASUREMENT]))
         warnings = list(dict.fromkeys(measured.warnings + judged.warnings))
         return Record(judged.outputs, warnings, judged.reads | measured.reads)

@@ -47,7 +47,7 @@ class Stage(TypedDict):
     related: list[str]  # The inputs that have a `related` hook.
     provenance: bool
     gate: bool  # Its artifacts are removed when it fails.
-    thresholds: list[str] | None  # The options that its measurement leaves out; None if it has none.
+    unmeasured: list[str] | None  # The options and inputs that its measurement leaves out, if it has one.
     product: bool  # Not a typed intermediate: its artifacts are removed when a gate upstream fails.
     local: bool  # It never goes to a farm.
     deliverable: bool

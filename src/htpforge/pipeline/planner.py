@@ -142,7 +142,7 @@ class _Planner:
             "related": [key for key, spec in type_.inputs.items() if spec.related] if type_ else [],
             "provenance": bool(type_ and type_.provenance),
             "gate": gathers_all or bool(type_ and type_.gate),
-            "thresholds": list(type_.thresholds) if type_ and type_.measure else None,
+            "unmeasured": list(type_.unmeasured) if type_ and type_.measure else None,
             "product": gathers_all or not typed,
             "local": body.get("local", False),
             "deliverable": bool(type_ and type_.deliverable),

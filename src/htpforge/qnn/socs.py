@@ -9,6 +9,7 @@ from pathlib import Path
 from htpforge.errors import UserError, did_you_mean
 
 FIRST_ARCH_WITH_16_BIT_WEIGHTS = 73
+STAND_IN = "QCS9100"
 FIRST_MODERN_ARCH = 73
 """From here on, all chips round a layer's result in one way. Those before have another."""
 
@@ -22,6 +23,12 @@ class Soc:
     hvx_threads: int
     fp16: bool
     aliases: tuple[str, ...]
+    estimates: bool = False  # Whether the compiler gives a latency for it.
+    time_ratio: float | None = None  # Published times on real boards, over the stand-in's.
+
+    @property
+    def estimated_on(self) -> "Soc":
+        return self if self.estimates else find_soc(STAND_IN)
 
     @property
     def wide_weights(self) -> bool:
@@ -46,6 +53,12 @@ class Target:
         vtcm_mb = soc.vtcm_mb if vtcm_mb is None else vtcm_mb
         check_vtcm(soc, vtcm_mb)
         return cls(soc, vtcm_mb, optimization, share_weights)
+
+    @property
+    def estimated_as(self) -> "Target":
+        """The nearest for which the compiler gives a latency."""
+        soc = self.soc.estimated_on
+        return Target(soc, min(self.vtcm_mb, soc.vtcm_mb), self.optimization, share_weights=False)
 
 
 @cache

@@ -30,6 +30,11 @@ class Verified:
     axes: Mapping[str, str]
     files: Mapping[str, Path]
     accuracy_file: Path
+    profiles: Sequence[Mapping[str, Any]] = ()  # Of any of the release's binaries.
+
+    @property
+    def profile(self) -> Mapping[str, Any] | None:
+        return next((each for each in self.profiles if each["context_sha256"] == self.info["sha256"]), None)
 
     @property
     def variant(self) -> str:
@@ -59,6 +64,8 @@ class Verified:
         for graph in (graph for graph in graphs if graph.get("task")):
             graph["task"] = graph["task"] | {"changed_samples": []}
         yield f"{self.folder}/accuracy.json", json_bytes(self.accuracy | {"graphs": graphs})
+        if self.profile:
+            yield f"{self.folder}/profile.json", json_bytes(self.profile)
 
 
 def write_bundle(
@@ -124,6 +131,7 @@ def _entry(binary: Verified) -> dict[str, Any]:
         "axes": dict(binary.axes),
         **{key: binary.info[key] for key in _TARGET_KEYS},
         "shared_weights": bool(binary.info.get("shared_weights_bytes")),
+        **({"memory_mb": binary.profile["memory_mb"]} if binary.profile else {}),
         "graphs": [_graph(binary, graph, measured[graph["name"]]) for graph in binary.info["graphs"]],
     }
 
@@ -133,8 +141,10 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
     wrapper = next((output for output in (own, "wrapper") if output in binary.files), None)
     scores = ("name", "discrete", "sqnr_db", "cosine", "top1_agreement")
     task = {key: value for key, value in (measured.get("task") or {}).items() if key != "changed_samples"}
+    profiled = {each["name"]: each for each in binary.profile["graphs"]} if binary.profile else {}
     return {
         **{key: graph[key] for key in ("name", "axes", "inputs", "outputs")},
+        **({"profile": profiled[graph["name"]]} if profiled else {}),
         "wrapper": wrapper and binary.member(wrapper),
         "preprocess": measured["preprocess"],
         "accuracy": {

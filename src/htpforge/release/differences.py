@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from htpforge.qnn.latency import basis
 from htpforge.release import provenance, wording
 from htpforge.release.bundle import Manifest
 
@@ -34,6 +35,8 @@ def differences(old: Manifest, new: Manifest) -> dict[str, list[str]]:
         "Size": list(_sizes(old, new, renamed)),
         NOT_COMPARED: [f"{name} has no counterpart" for name in before | after if name not in shared],
         "Accuracy": compare_graphs(_accuracy),
+        "Estimated latency": compare_graphs(_latency),
+        "Memory": compare_graphs(lambda binary, graph: iter([("memory_mb", binary.get("memory_mb"))])),
         "Files": compare(lambda manifest: ((each["path"], each["sha256"]) for each in manifest["files"])),
         "Tools": _changes(provenance.tools_in(old), provenance.tools_in(new)),
         "Sources": _changes(provenance.sources_in(old), provenance.sources_in(new)),
@@ -126,6 +129,12 @@ def _accuracy(binary: wording.Entry, graph: wording.Entry) -> Facts:
         yield accuracy["metric"]["name"], accuracy["metric"]["value"]
     yield "samples", accuracy["samples"]["used"]
     yield "random samples", accuracy["samples"]["random"]
+
+
+def _latency(binary: wording.Entry, graph: wording.Entry) -> Facts:
+    if profile := graph.get("profile"):
+        yield "latency_ms", profile["latency_ms"]
+        yield "kind", basis(profile)
 
 
 def _sizes(old: Manifest, new: Manifest, renamed: Mapping[str, str]) -> Iterator[str]:

@@ -6,8 +6,10 @@ from typing import Any
 
 import jinja2
 
+from htpforge.qnn.latency import basis
 from htpforge.release import drawings, provenance, wording
 from htpforge.release.bundle import Manifest
+from htpforge.release.tradeoffs import plot_tradeoffs
 
 _SHOWN_LAYERS = 5
 
@@ -27,6 +29,8 @@ def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -
         manifest=manifest,
         rows=rows,
         sections=_sections(rows),
+        tradeoffs=list(plot_tradeoffs(rows)),
+        basis=basis,
         stages=drawings.draw_stages(provenance.tasks_in(manifest)),
         box_height=drawings.BOX_HEIGHT,
         warnings=provenance.warnings_in(manifest),

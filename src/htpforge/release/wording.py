@@ -12,6 +12,10 @@ def size(count: int) -> str:
     return f"{count / 1e6:.2f} MB" if count >= 10**6 else f"{count / 1e3:.1f} kB"
 
 
+def memory(binary: Entry) -> str:
+    return size(round(binary["memory_mb"] * 1e6))
+
+
 def counted(count: int, one: str, many: str = "") -> str:
     return f"{count} {one if count == 1 else many or one + 's'}"
 

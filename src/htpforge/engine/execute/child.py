@@ -59,7 +59,8 @@ def _call(job: Job, outputs: dict[str, str], root: Path, send: Callable[..., Non
     paths = {name: Path(path) for name, path in outputs.items()}
     evidence, run = paths.pop(EVIDENCE, None), type_.run
     if job["step"] == "measure" and type_.measure:
-        run, options = type_.measure, {name: v for name, v in options.items() if name not in type_.thresholds}
+        run, options = type_.measure, {name: v for name, v in options.items() if name not in type_.unmeasured}
+        artifacts = {name: given for name, given in artifacts.items() if name not in type_.unmeasured}
     run(Context(artifacts, options, paths, job["provenance"], progress, evidence))
 
 

@@ -105,10 +105,10 @@ class TaskKeys:
 
     def first_step(self, key: TaskKey) -> TaskKey:
         """The key of a gate's measurement, which is without its thresholds. Other tasks have one step."""
-        thresholds = self.plan.stages[key.task.stage]["thresholds"]
-        if thresholds is None:
+        unmeasured = self.plan.stages[key.task.stage]["unmeasured"]
+        if unmeasured is None:
             return key
-        left_out = {f"option {name}" for name in thresholds}
+        left_out = {f"{kind} {name}" for name in unmeasured for kind in ("option", "input", "source")}
         facts = {fact: value for fact, value in key.facts.items() if fact not in left_out}
         return replace(
             key,

@@ -1,15 +1,19 @@
 """Build a context binary together with its context.json, from either backend."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
-from htpforge.api import Artifact, OptionError, Options
+from htpforge.api import Artifact, OptionError, Options, Progress
+from htpforge.errors import UserError
 from htpforge.qnn.compile.compiler import compile_in
 from htpforge.qnn.compile.context import Info, attach_sources, confirm_target, describe_binary, sources_of
 from htpforge.qnn.compile.ort_backend import compile_with_ort
-from htpforge.qnn.compile.target import check_release, weights_beside
+from htpforge.qnn.compile.search import ranked
+from htpforge.qnn.compile.target import check_release, targets_of, weights_beside
 from htpforge.qnn.formats.files import read_graph
 from htpforge.qnn.formats.weights import identifiers
 from htpforge.qnn.graph import Graph, Source
@@ -17,18 +21,32 @@ from htpforge.qnn.sdk.process import Worker
 from htpforge.qnn.socs import Target
 
 
-def build_binary(
-    artifacts: Sequence[Artifact], options: Options, *, share_weights: bool
-) -> tuple[bytes, Info]:
+def build_fastest(artifacts: Sequence[Artifact], options: Options, progress: Progress) -> tuple[bytes, Info]:
+    """Without shared weights. If a stand-in's choice fails on the chip itself, the next is taken."""
+    targets = targets_of(options)
+    if len(targets) > 1:
+        try:
+            choices = ranked(read_graphs(artifacts, options["backend"]), targets, options, progress)
+        except UserError as error:
+            build_binary(artifacts, options, targets[0])  # If this fails too, its error names the node.
+            raise error from None
+        for target in takewhile(targets[0].__ne__, choices):
+            with contextlib.suppress(UserError):
+                return build_binary(artifacts, options, target)
+    return build_binary(artifacts, options, targets[0])
+
+
+def read_graphs(artifacts: Sequence[Artifact], backend: str) -> Sequence[Graph | Path]:
+    return [_only(artifacts)] if backend == "ort" else _graphs(artifacts)
+
+
+def build_binary(artifacts: Sequence[Artifact], options: Options, target: Target) -> tuple[bytes, Info]:
     """`artifacts` are QNN graphs, or QDQ models for `ort`. The info's graphs are in their order."""
-    share_weights = share_weights and len(artifacts) > 1
-    target = Target.of(options["soc"], options.get("vtcm_mb"), int(options["optimization"]), share_weights)
-    suffixes = _suffixes(artifacts)
     sources: Mapping[str, Mapping[str, Source | None]]
     is_ort = options["backend"] == "ort"
     with Worker(options.get("sdk")) as worker, ThreadPoolExecutor(1) as aside:
         release = aside.submit(worker.release)  # The libraries load while the graphs are read.
-        graphs = [] if is_ort else [_graph(*pair) for pair in zip(artifacts, suffixes, strict=True)]
+        graphs = [] if is_ort else _graphs(artifacts)
         check_release(options, release.result())
         if is_ort:
             binary, name, ports = compile_with_ort(
@@ -57,13 +75,11 @@ def _only(models: Sequence[Artifact]) -> Path:
     return models[0].path
 
 
-def _graph(artifact: Artifact, suffix: str) -> Graph:
-    net = artifact.files.get("net", artifact.path)
-    graph = read_graph(net, artifact.files.get("weights") or weights_beside(net))
-    return replace(graph, name=graph.name + suffix)
-
-
-def _suffixes(artifacts: Sequence[Artifact]) -> list[str]:
-    """What tells gathered graphs apart: `_320` for the variant 320."""
-    names = identifiers(f"_{artifact.variant}" for artifact in artifacts if artifact.variant)
-    return [names.get(f"_{artifact.variant}", "") for artifact in artifacts]
+def _graphs(artifacts: Sequence[Artifact]) -> list[Graph]:
+    """A suffix tells gathered ones apart: `_320` for the variant 320."""
+    suffixes, graphs = identifiers(f"_{artifact.variant}" for artifact in artifacts if artifact.variant), []
+    for artifact in artifacts:
+        net = artifact.files.get("net", artifact.path)
+        graph = read_graph(net, artifact.files.get("weights") or weights_beside(net))
+        graphs.append(replace(graph, name=graph.name + suffixes.get(f"_{artifact.variant}", "")))
+    return graphs

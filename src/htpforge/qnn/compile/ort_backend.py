@@ -26,11 +26,16 @@ _NOISE = re.compile(r"File mapped weights|EPContext encryption|Some nodes were n
 
 
 def compile_with_ort(
-    model: Path, libraries: Path, target: Target, limit: float
+    model: Path, libraries: Path, target: Target, limit: float, profile: Path | None = None
 ) -> tuple[bytes, str, dict[str, Source]]:
-    """The binary, its graph's name, and what each of its inputs and outputs stands for."""
+    """The binary, its graph's name, and what each of its inputs and outputs stands for.
+
+    The compiler's profile is written to `profile`, as CSV.
+    """
     soc = target.soc
-    arguments = [str(value) for value in (libraries, soc.id, target.vtcm_mb, target.optimization)]
+    arguments = [
+        str(value) for value in (libraries, soc.id, target.vtcm_mb, target.optimization, profile or "")
+    ]
     search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

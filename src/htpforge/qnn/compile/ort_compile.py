@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 
-def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str) -> None:
+def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str, profile: str) -> None:
     import onnxruntime
     import onnxruntime_qnn
 
@@ -20,6 +20,8 @@ def main(libraries: str, soc_id: str, vtcm_mb: str, optimization: str) -> None:
         "htp_graph_finalization_optimization_mode": optimization,
         "offload_graph_io_quantization": "1",
     }
+    if profile:
+        provider |= {"profiling_level": "basic", "profiling_file_path": profile}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.add_session_config_entry("ep.context_enable", "1")

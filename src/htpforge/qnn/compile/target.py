@@ -7,12 +7,16 @@ from pathlib import Path
 from htpforge.api import OptionError, Options, Planned
 from htpforge.errors import UserError
 from htpforge.qnn.sdk import library
-from htpforge.qnn.socs import FIRST_ARCH_WITH_16_BIT_WEIGHTS, Soc, check_vtcm, find_soc
+from htpforge.qnn.socs import FIRST_ARCH_WITH_16_BIT_WEIGHTS, Soc, Target, check_vtcm, find_soc
+
+_TUNED_LEVELS = 3, 2  # Level 1 only saves compile time.
 
 
 def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
     """Gives the options in one spelling, so that two names of a chip share their results."""
     checked = dict(options)
+    if not checked.get("tune"):
+        checked = {"optimization": _TUNED_LEVELS[0]} | {k: v for k, v in checked.items() if k != "tune"}
     with _about("soc"):
         soc = find_soc(options["soc"])
         for task in upstream:
@@ -35,6 +39,15 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
             release = worker.release()
         check_release(checked, release)
     return checked
+
+
+def targets_of(options: Options) -> list[Target]:
+    """What htp_compile may choose from. The first is its choice without `tune`, and wins a tie."""
+    levels = [int(options["optimization"])] if "optimization" in options else _TUNED_LEVELS
+    most = Target.of(options["soc"], options.get("vtcm_mb")).vtcm_mb
+    sizes = [most, *(size for size in (8, 4, 2, 1) if size < most)]
+    targets = [Target.of(options["soc"], size, level) for size in sizes for level in levels]
+    return targets if options.get("tune") else targets[:1]
 
 
 def check_release(options: Options, release: str) -> None:
