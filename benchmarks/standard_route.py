@@ -83,7 +83,7 @@ def _devices() -> list[Any]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
 
 
-def _session(model: Path, soc: tuple[int, int], entries: dict[str, str], **provider: str) -> Any:
+def session(model: Path, soc: tuple[int, int], entries: dict[str, str], **provider: str) -> Any:
     import onnxruntime_qnn
 
     options = onnxruntime.SessionOptions()
@@ -110,7 +110,7 @@ def compile_model(qdq: Path, folder: Path, soc: tuple[int, int] = SM8650, *, dum
         "ep.context_file_path": str(wrapper),
     }
     dumps = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(folder)} if dump else {}
-    _session(qdq, soc, entries, offload_graph_io_quantization="0", **dumps)
+    session(qdq, soc, entries, offload_graph_io_quantization="0", **dumps)
     return wrapper
 
 
@@ -126,10 +126,10 @@ def binary_size(wrapper: Path) -> int:
 
 def emulate(wrapper: Path, feeds: Iterable[Feed], soc: tuple[int, int] = SM8650) -> Iterator[Feed]:
     """The outputs of a compiled model, from the HTP emulator."""
-    session = _session(wrapper, soc, {})
-    names = [output.name for output in session.get_outputs()]
+    loaded = session(wrapper, soc, {})
+    names = [output.name for output in loaded.get_outputs()]
     for feed in feeds:
-        yield dict(zip(names, session.run(None, feed), strict=True))
+        yield dict(zip(names, loaded.run(None, feed), strict=True))
 
 
 def build(

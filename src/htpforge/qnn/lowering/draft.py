@@ -45,7 +45,7 @@ class Draft:
     ) -> None:
         """A param is a bool, an unsigned int, a float, a Scalar, unsigned ints or an int32 array."""
         node = Node(self.unique(name), type, [], [], origin=origin)
-        node.params = {key: self._param(f"{node.name}_{key}", value) for key, value in params.items()}
+        node.params = {key: self.param(f"{node.name}_{key}", value) for key, value in params.items()}
         self.makers.update(dict.fromkeys(map(id, outputs), type))
         self._nodes.append((node, inputs, outputs))
 
@@ -66,7 +66,7 @@ class Draft:
         graph.tensors.update({tensor.name: tensor for tensor in outputs})
         return graph
 
-    def _param(self, name: str, value: Any) -> Scalar | Tensor:
+    def param(self, name: str, value: Any) -> Scalar | Tensor:
         if isinstance(value, Scalar):
             return value
         if type(value) in _SCALAR_TYPES:

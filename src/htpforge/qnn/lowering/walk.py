@@ -14,11 +14,20 @@ from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import Unsupported
 from htpforge.qnn.lowering.fusion import fuse_biases
 from htpforge.qnn.lowering.registry import LOWERINGS
+from htpforge.qnn.lowering.speedups.shifts import leave_to_convolutions
+from htpforge.qnn.lowering.speedups.softmax import in_two_lines
+from htpforge.qnn.lowering.speedups.splice import rewritten
+from htpforge.qnn.lowering.speedups.upsampling import stay_small
 from htpforge.qnn.lowering.values import Activation, Constant, Value
 from htpforge.qnn.lowering.wanted import shape_of, wanted_format
 
 IO_LAYOUTS = ("channel_last", "source")
 NAMES_SHOWN = 5
+SPEEDUPS = {
+    "ElementWiseBinary": leave_to_convolutions,
+    "TransposeConv2d": stay_small,
+    "Softmax": in_two_lines,
+}
 NO_LOWERING = "htpforge has no lowering for this op"
 
 
@@ -57,7 +66,8 @@ def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last")
             refused["output", str(reason)].append(key)
     if refused:
         raise _refusal(refused)
-    return with_barriers(g.draft.finish(name, inputs, outputs), g.draft.unique)
+    graph = g.draft.finish(name, inputs, outputs)
+    return with_barriers(rewritten(graph, g.draft, SPEEDUPS), g.draft.unique)
 
 
 def _in_bytes(data: np.ndarray) -> np.ndarray:

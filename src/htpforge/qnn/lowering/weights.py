@@ -35,7 +35,10 @@ def layer_inputs(
     weights = _weight(g, w, axis, format)
     biases = bias(g, b, data, weights, channels)
     if format.is_fixed_16 and weights.data is not None and weights.shape[axis] == channels:
-        biases = _centred(g, biases, data, weights, axis)
+        assert biases.data is not None
+        biases = g.draft.constant(
+            biases.name, centred(biases.data, data, weights, axis), biases.dtype, biases.encoding
+        )
     return [data, weights, biases]
 
 
@@ -55,20 +58,30 @@ def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output
     return Constant(w.name, (np.rint(w.values / scale) + zero_point).astype(w.data.dtype), coarser)
 
 
-def _centred(g: Builder, biases: Tensor, data: Tensor, weights: Tensor, axis: int) -> Tensor:
-    """The bias that cancels the mean error of a layer with 16-bit activations.
+def channel_sums(weights: Tensor, axis: int) -> np.ndarray:
+    """Of each output channel's integers, less their zero point."""
+    assert weights.data is not None and weights.encoding is not None
+    rows = np.moveaxis(weights.data, axis, 0).reshape(weights.shape[axis], -1)
+    return rows.sum(axis=1, dtype=np.int64) - rows.shape[1] * weights.encoding.zero
+
+
+def mean_loss(data: Tensor, weights: Tensor, axis: int) -> np.ndarray:
+    """What a layer with 16-bit activations loses in each channel, in steps of its bias.
 
     HTP counts in units of 2^(weight bits) products. It rounds the products' sum down, the bias towards zero,
     and the share of the input's zero point by itself. Left alone, those errors add up over the layers.
     """
-    assert biases.data is not None and weights.data is not None and weights.encoding is not None
     unit = 2**weights.dtype.bits
-    rows = np.moveaxis(weights.data, axis, 0).reshape(weights.shape[axis], -1)
-    sums = rows.sum(axis=1, dtype=np.int64) - rows.shape[1] * weights.encoding.zero
-    share = -format_of(data).zero * sums / unit
-    units = np.rint(biases.data / unit + 0.5 + share - np.rint(share))
+    share = -format_of(data).zero * channel_sums(weights, axis) / unit
+    return unit * (0.5 + share - np.rint(share))
+
+
+def centred(biases: np.ndarray, data: Tensor, weights: Tensor, axis: int) -> np.ndarray:
+    """The integer biases that cancel that loss."""
+    unit = 2**weights.dtype.bits
+    units = np.rint((biases + mean_loss(data, weights, axis)) / unit)
     steps = unit * (units + np.sign(units) / 4)  # HTP at times makes a whole number of units one short.
-    return g.draft.constant(biases.name, steps.clip(-(2**31), 2**31 - 1), biases.dtype, biases.encoding)
+    return steps.clip(-(2**31), 2**31 - 1)
 
 
 def _weight(g: Builder, w: Value, axis: int, format: Format) -> Tensor:

@@ -71,6 +71,29 @@ def clipped(prepared: Prepared, found: Mapping[str, Histogram]) -> Prepared:
     return replace(prepared, measured=replace(prepared.measured, ranges=ranges))
 
 
+def with_room_for_shifts(prepared: Prepared) -> Prepared:
+    """A tensor plus a number keeps that tensor's whole range, if only convolutions read it.
+
+    The sum then clips nothing, so the lowering may leave it to those convolutions.
+    """
+    net, ranges = prepared.net, dict(prepared.measured.ranges)
+    sums = [
+        (node, number)
+        for node in net.nodes
+        if node.op == "Add" and all(reader.op == "Conv" for reader in net.readers[node.outputs[0]])
+        for number in node.inputs
+        if net.is_float_constant(number)
+        and net.constants[number].size == 1
+        and node.outputs[0] not in net.outputs
+    ]
+    grids = assign(net, prepared.scheme, prepared.measured) if sums else Grids()
+    for node, number in sums:
+        if source := grids.read(node, node.inputs[node.inputs[0] == number]):
+            low, high = np.add(source.range, net.constants[number].item())
+            ranges[node.outputs[0]] = snap(float(low), float(high))
+    return replace(prepared, measured=replace(prepared.measured, ranges=ranges))
+
+
 def aligned(prepared: Prepared) -> Prepared:
     """Give the sum of a tensor and a constant that tensor's step, so that it is not rounded a second time.
 

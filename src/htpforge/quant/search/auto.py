@@ -8,10 +8,10 @@ from htpforge.api import OptionError
 from htpforge.evaluation.evaluate import Evaluation
 from htpforge.model.arrays import Feed
 from htpforge.model.encoding import Encoding
-from htpforge.model.static import StaticModel
 from htpforge.quant.core import ops
 from htpforge.quant.core.run import CpuSession
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
+from htpforge.quant.measure.cost import added_bytes, added_time
 from htpforge.quant.measure.sensitivity import Probe, noise_of
 from htpforge.quant.search.recipes import Calibrator, Quantized
 from htpforge.quant.search.validation import ValidationScore, Validator
@@ -19,7 +19,6 @@ from htpforge.quant.search.validation import ValidationScore, Validator
 PROBED_SAMPLES = 8
 TRIES = 6
 RUNGS = 4
-CHANNEL_BLOCK = 32
 
 
 def widen_to_target(
@@ -114,13 +113,14 @@ class _Search:
         yield narrow, narrow_noise, False
         wide, floor = self.build(everything, ())
         of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
+        times = {name: added_time(narrow.prepared.net, name) for name in of_tensors}
         for rung in range(1, RUNGS + 1):
             if (allowance := sum(of_tensors.values()) / 3**rung) > floor / 4:
-                yield *self.build(_beyond(of_tensors, allowance, None), ()), False
+                yield *self.build(_beyond(of_tensors, allowance, times), ()), False
         yield wide, floor, max_weight_bits == 8
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
-            sizes = {name: _added_bytes(self.net, name) for name in of_weights}
+            sizes = {name: added_bytes(self.net, name) for name in of_weights}
             for rung in range(1, RUNGS + 1):
                 yield *self.build(everything, _beyond(of_weights, floor / 3**rung, sizes)), False
             yield *self.build(everything, self.net.constants), True
@@ -133,18 +133,19 @@ class _Search:
         wide, floor = self.build(everything, ())
         if floor < goal:
             of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
-            yield from self.tries(of_tensors, None, goal, floor, lambda tensors: self.build(tensors, ()))
+            times = {name: added_time(narrow.prepared.net, name) for name in of_tensors}
+            yield from self.tries(of_tensors, times, goal, floor, lambda tensors: self.build(tensors, ()))
         yield wide, floor
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
-            sizes = {name: _added_bytes(self.net, name) for name in of_weights}
+            sizes = {name: added_bytes(self.net, name) for name in of_weights}
             yield from self.tries(of_weights, sizes, goal, 0, lambda weights: self.build(everything, weights))
             yield self.build(everything, self.net.constants)
 
     def tries(
         self,
         estimates: Mapping[str, float],
-        sizes: Mapping[str, int] | None,
+        costs: Mapping[str, float],
         goal: float,
         floor: float,
         build: Callable[[Collection[str]], tuple[Quantized, float]],
@@ -157,7 +158,7 @@ class _Search:
         room = goal - floor
         allowance = min(2 * room, sum(estimates.values()) / 2)
         for _ in range(TRIES):
-            candidate, noise = build(_beyond(estimates, allowance, sizes))
+            candidate, noise = build(_beyond(estimates, allowance, costs))
             yield candidate, noise
             allowance *= min(max(math.sqrt(room / max(noise - floor, room)), 1 / 3), 0.6)
 
@@ -217,17 +218,10 @@ class _Search:
         return probes
 
 
-def _added_bytes(net: StaticModel, weights: str) -> int:
-    """What 16 bits add to the binary. A grouped convolution's are stored with zeros for a whole block."""
-    values, node = net.constants[weights], net.readers[weights][0]
-    inputs = values.shape[1] if node.op == "Conv" and node.attributes.get("group", 1) > 1 else CHANNEL_BLOCK
-    return values.size * (2 * max(CHANNEL_BLOCK // inputs, 1) - 1)
-
-
-def _beyond(noise: Mapping[str, float], allowance: float, sizes: Mapping[str, int] | None) -> set[str]:
-    """What has to be widened, if the least harmful (for its size) stays narrow within the allowance."""
+def _beyond(noise: Mapping[str, float], allowance: float, costs: Mapping[str, float]) -> set[str]:
+    """What has to be widened, if the least harmful (for its cost) stays narrow within the allowance."""
     widened = set()
-    for name in sorted(noise, key=lambda name: noise[name] / (sizes[name] if sizes else 1)):
+    for name in sorted(noise, key=lambda name: noise[name] / costs[name]):
         if noise[name] <= allowance:
             allowance -= noise[name]
         else:

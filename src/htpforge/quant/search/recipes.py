@@ -15,7 +15,7 @@ from htpforge.quant.core.run import CpuSession, decibels
 from htpforge.quant.core.scheme import Scheme, with_activations
 from htpforge.quant.improve.biases import with_biases, with_biases_of_htp, with_means_kept
 from htpforge.quant.improve.channels import Channels, find_strands
-from htpforge.quant.improve.clipping import aligned, clipped, histograms, with_headroom
+from htpforge.quant.improve.clipping import aligned, clipped, histograms, with_headroom, with_room_for_shifts
 from htpforge.quant.improve.correct import correct
 from htpforge.quant.improve.equalize import Prepared, equalize
 from htpforge.quant.improve.outliers import spiky_blocks, with_branches
@@ -106,7 +106,7 @@ class Calibrator:
     def quantize(self, scheme: Scheme, *, may_open: bool = True) -> Quantized:
         plain = Prepared(self.net, scheme, self.measured)
         if self.recipe == "fast":
-            return Quantized.fast(plain)
+            return Quantized.fast(with_room_for_shifts(plain))
         plain = replace(plain, scheme=replace(scheme, wide_gains=scheme.soc.wide_weights))
         is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
         prepared = replace(plain, net=with_biases(self.net))
@@ -115,11 +115,11 @@ class Calibrator:
             if is_narrow
             else with_headroom(smoothed(equalize(prepared), self.measured))
         )
-        prepared = aligned(prepared)
+        prepared = aligned(with_room_for_shifts(prepared))
         start = Quantized.plain(prepared)
         fitted = correct(start.net, prepared.scheme, start.grids, self.fitting, self.progress)
         # Min-max gets the headroom and the biases of HTP too: the simulation would show only what they cost.
-        simple = Quantized.fast(with_headroom(plain))
+        simple = Quantized.fast(with_room_for_shifts(with_headroom(plain)))
         simple = replace(simple, net=with_biases_of_htp(simple.net, plain.scheme, simple.grids))
         candidates = {"min-max": simple, "fitted": Quantized(prepared, *fitted)}
         return candidates[self._best(candidates, self.spare.spread(CHECKING_SAMPLES))]
