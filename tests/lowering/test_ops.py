@@ -4,11 +4,22 @@ import runpy
 
 import pytest
 
+from htpforge.errors import BuildWarning
 from htpforge.qnn.lowering import lower
 from htpforge.qnn.lowering.registry import LOWERINGS
 from htpforge.runners.emulator import emulate
 from support import REPO
-from support.lowering import PRECISIONS, build, db_by_output, on_emulator, quantized, run_float
+from support.lowering import (
+    PRECISIONS,
+    build,
+    db_by_output,
+    on_emulator,
+    op,
+    quantized,
+    real,
+    run_float,
+    weights,
+)
 from support.lowering_cases import FAMILIES
 
 LEAST_DB = {"w8a8": 30, "w8a16": 40, "w16a16": 55, "fp16": 45}
@@ -33,6 +44,18 @@ def test_ops_agree_with_onnx_runtime(family, precision):
 @pytest.mark.parametrize("family", ["convolutions", "products"])
 def test_layers_with_16_bit_weights_agree_with_onnx_runtime(family):
     check({name: case for name, case in FAMILIES[family].items() if name != "3-d"}, "w16a16")
+
+
+def test_a_window_too_large_for_16_bit_weights_gets_8():
+    image = real(1, 16, 12, 24, low=0.0)
+    cases = {
+        "tall": op("Conv", image, weights(8, 16, 9, 1)),
+        "dilated": op("Conv", image, weights(8, 16, 1, 7), dilations=[1, 2]),
+        "depthwise": op("Conv", image, weights(16, 1, 9, 9), group=16, strides=[2, 2]),
+        "transposed": op("ConvTranspose", image, weights(16, 8, 1, 20), strides=[1, 2]),
+    }
+    with pytest.warns(BuildWarning, match="gets 8-bit weights"):
+        assert min(on_emulator(cases, "w16a16")[1].values()) > 35
 
 
 @pytest.mark.slow

@@ -60,6 +60,13 @@ TRAPS = {
         dilations=[2, 2],
         pads=[1] * 4,
     ),
+    "mean of a padded resize": op(
+        "GlobalAveragePool",
+        op(
+            "Pad", op("Resize", real(4, 4, 8), None, np.float32([1, 1, 2]), mode="linear"), [0, 0, 1, 0, 0, 0]
+        ),
+    ),
+    "window over a single value": op("Conv", real(1, 1, 1), weights(1, 1, 3), weights(1), pads=[2, 2]),
     "layer on a single value": op("Gemm", real(1, 1), weights(1, 24), weights(24)),
     "rectified running sum": op("Relu", op("CumSum", real(8, 12), np.int64(1))),
     "rectified unit vector": op("Relu", op("LpNormalization", real(8, 9))),

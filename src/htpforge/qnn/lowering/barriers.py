@@ -95,6 +95,11 @@ def _shifted_after_a_transposed(around: _Around, node: Node, name: str) -> bool:
     return is_shift and around.made_by(name) == "TransposeConv2d"
 
 
+def _padded_then_reduced(around: _Around, node: Node, name: str) -> bool:
+    """After a Resize, the reduction would read other values than the padding."""
+    return node.type.startswith("Reduce") and around.made_by(name) == "Pad"
+
+
 def _pads(node: Node) -> bool:
     amounts = node.params.get("pad_amount")
     is_padded = isinstance(amounts, Tensor) and amounts.data is not None and bool(amounts.data.any())
@@ -143,6 +148,7 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _added_back,
     _cut_then_padded,
     _padded_then_transposed,
+    _padded_then_reduced,
     _shifted_after_a_transposed,
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,

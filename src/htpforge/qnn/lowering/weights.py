@@ -1,7 +1,10 @@
 """Weights and biases in the encodings that HTP's convolutions and matrix products take."""
 
+import warnings
+
 import numpy as np
 
+from htpforge.errors import BuildWarning
 from htpforge.model.encoding import WEIGHT_LIMITS, Encoding
 from htpforge.qnn.graph import DataType, Tensor
 from htpforge.qnn.lowering.builder import Builder, constant_format
@@ -24,6 +27,16 @@ def weighted_format(g: Builder, x: Value, w: Value) -> Format:
     format = g.result_format(x, w)
     wide_weights = isinstance(w, Constant) and w.data.itemsize > 1
     return format.with_bits(16) if format.is_quantized and wide_weights else format
+
+
+def in_8_bits(g: Builder, w: Value, axis: int) -> Constant:
+    """For a layer that HTP gets wrong with 16-bit weights. `axis` is that of its output channels."""
+    assert isinstance(w, Constant)
+    text = f"{g.step.op} '{g.step.name}' gets 8-bit weights: HTP computes so large a window wrongly with 16."
+    warnings.warn(text, BuildWarning, stacklevel=2)
+    peaks = np.abs(np.moveaxis(w.values, axis, 0)).reshape(w.shape[axis], -1).max(1)
+    encoding = Encoding.of("int8", np.where(peaks, peaks, 1) / WEIGHT_LIMITS[8], 0, axis)
+    return Constant(w.name, encoding.quantize(w.values), encoding)
 
 
 def layer_inputs(

@@ -1,6 +1,7 @@
 """Convolutions. Activations are channel-last and weights HWIO."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -12,10 +13,13 @@ from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
-from htpforge.qnn.lowering.weights import layer_inputs, weighted_format
+from htpforge.qnn.lowering.weights import in_8_bits, layer_inputs, weighted_format
 
 LARGEST_SPARSE_DEPTHWISE = 7
 """With a larger kernel, HTP's depthwise convolution can be wrong if it has a stride or dilation."""
+
+LARGEST_WIDE_WINDOW = 8
+"""Over a larger one, HTP's sums with 16-bit weights can be wrong, unless it spans only two strides."""
 
 
 @lowers("Conv", to="Conv2d DepthWiseConv2d Conv3d Pad")
@@ -33,21 +37,33 @@ def conv(
     strides: Ints = None,
 ) -> Value:
     """1-D, 2-D and 3-D, grouped or depthwise. A 1-D convolution runs with a height of 1.
-    With 16-bit weights, HTP has no 3-D form."""
+    With 16-bit weights, HTP has no 3-D form, and a window longer than 8 gets 8-bit ones, with a warning."""
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     count = len(window.kernel)
-    is_wide = isinstance(w, Constant) and w.encoding is not None and w.encoding.bits == 16
-    if count == 3 and is_wide:
+    if count == 3 and _is_wide(w):
         raise Unsupported("HTP has no 3-D form with 16-bit weights; give it w8a16 in calibrate's `overrides`")
+    w = _narrow_if_large(g, w, window, group, 0)
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
     if count == 2 and group == x.shape[1] == w.shape[0]:
         return depthwise(g, x, kernel, b, window)
     is_strided = max(window.strides) > 1 and isinstance(w, Constant) and weighted_format(g, x, w).is_fixed_16
-    if count == 3 or is_wide or is_strided:
+    if count == 3 or _is_wide(w) or is_strided:
         # HTP has no dilation in 3-D, cuts 16-bit weights to 8 for one, and at 16 bits may fail with a stride.
         kernel = _dilated(kernel, window.dilations)
         window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
     return _ordinary(g, x, kernel, b, window, group)
+
+
+def _is_wide(w: Value) -> bool:
+    return isinstance(w, Constant) and w.encoding is not None and w.encoding.bits == 16
+
+
+def _narrow_if_large(g: Builder, w: Value, window: Window, group: int, axis: int) -> Value:
+    sizes = zip(window.kernel, window.dilations, window.strides, strict=True)
+    is_large = any(
+        (size - 1) * gap >= max(LARGEST_WIDE_WINDOW, 2 * stride * (group == 1)) for size, gap, stride in sizes
+    )
+    return in_8_bits(g, w, axis) if is_large and _is_wide(w) else w
 
 
 def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int) -> Value:
@@ -58,10 +74,11 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
     covers_all = (
         window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and any(map(any, window.pads))
     )
-    if not ((overhangs or covers_all) and weighted_format(g, x, kernel) == FP16):
+    is_lone = prod(x.shape) == 1 and len(window.kernel) == 2 and any(map(any, window.pads))
+    if not (is_lone or ((overhangs or covers_all) and weighted_format(g, x, kernel) == FP16)):
         return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
     # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. It also drops the
-    # padding of one window that is as large as the image. So the rows get longer.
+    # padding of one window that is as large as the image, and fails on a lone value. So the rows get longer.
     shape = (*g.shape[:-1], (width + sum(window.pads[-1]) - reach) // window.strides[-1] + 1)
     longer = convolve(
         g, "Conv2d", padded(g, x, {last: (0, 1)}, "constant"), kernel, b, shape, group=group, **window.params
@@ -97,7 +114,7 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
     )
 
 
-@lowers("ConvTranspose", to="TransposeConv2d")
+@lowers("ConvTranspose", to="TransposeConv2d Conv2d DepthToSpace")
 def conv_transpose(
     g: Builder,
     x: Value,
@@ -117,6 +134,7 @@ def conv_transpose(
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, "NOTSET")
     if len(window.kernel) > 2:
         raise Unsupported("HTP's transposed convolutions are 1-D or 2-D")
+    w = _narrow_if_large(g, w, window, group, 1)
     kernel = _dilated(g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [2, 3, 0, 1]), window.dilations)
     extra = spatial([0, 0, *output_padding]) if output_padding else [0, 0]
     extra[0] *= len(x.shape) > 3

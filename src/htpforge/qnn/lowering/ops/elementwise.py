@@ -187,10 +187,8 @@ def where(g: Builder, condition: Value, a: Value, b: Value) -> Value:
 
 @lowers("IsNaN", to="ElementWiseBinary")
 def is_nan(g: Builder, x: Value) -> Value:
-    """A quantized tensor holds none, so there the answer is a constant."""
-    if g.activation(x).format.is_quantized:
-        return Constant(g.step.name, np.zeros(g.shape, bool))
-    return binary(g, "NotEqual", x, x, BOOL)
+    """A quantized tensor holds none."""
+    return binary(g, "Less" if g.activation(x).format.is_quantized else "NotEqual", x, x, BOOL)
 
 
 @lowers(
