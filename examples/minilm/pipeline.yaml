@@ -45,6 +45,9 @@ stages:
     uses: verify
     needs: [compile]
     with: {min_sqnr_db: 20, limit: "${vars.verify_limit}"}
+  profile:
+    uses: profile
+    needs: [compile]
   release:
     uses: release
-    needs: [verify]
+    needs: [verify, profile]
