@@ -30,6 +30,7 @@ def labels_in(path, text=None, names=NAMES):
     [
         ("l.txt", 'a.png\tone\nb c.png\ttwo, too\nsub/a.png\t"3'),
         ("l.txt", '\ufeffdata\\A.PNG\tone\r\n\r\n./b c.png\ttwo, too\r\ndata\\sub\\a.png\t"3\r\n'),
+        ("l.txt", 'a.png\tone\nb c.png\ttwo, too\nsub/a.png\t"""3"\n'),
         ("l.csv", 'file,label\na.png,one\nb c.png,"two, too"\n,\nsub/a.png,"""3"\n'),
         ("l.csv", 'My set\nId;Text;Image\n1;one;a.png\n2;two, too;b c.png\n3;"""3";sub/a.png\n'),
     ],
@@ -82,6 +83,12 @@ def test_what_has_no_partner_is_named(tmp_path):
         ("l.txt", 'a.png\t[{"points": 3}]', "l.txt:1: this is no list of text boxes"),
         ("l.csv", "a.png,x,y\nb c.png,x,y\n", "several columns"),
         ("l.json", '{"images": []}', "it has no 'categories'"),
+        (
+            "l.json",
+            '{"categories": [{"id": 1, "name": "a"}], "images": [{"id": 1, "file_name": "a.png"}], '
+            '"annotations": [{"image_id": 1, "category_id": 1, "bbox": [NaN, 0, 1, 1]}]}',
+            r"annotations\[0\]: its bbox is \[nan",
+        ),
         ("l.json", "{\n,", "l.json:2: this is not valid JSON"),
     ],
 )

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -94,6 +95,8 @@ def _coco(text: str, path: Path) -> LabelFile:
                 if each[key] not in known:
                     raise ValueError(f"its {key} {each[key]!r} is not listed")
             left, top, width, height = map(float, each["bbox"])
+            if not math.isfinite(left + top + width + height):
+                raise ValueError(f"its bbox is {each['bbox']}")
             box = {"bbox": [left, top, width, height], "area": float(each.get("area", width * height))}
             kind = {"category_id": int(each["category_id"]), "iscrowd": int(each.get("iscrowd", 0))}
             entries[each["image_id"]].label.append(box | kind)
@@ -109,7 +112,7 @@ def _divisions(text: str, path: Path) -> Iterator[tuple[str, list[Row]]]:
     """Each way to divide the lines, with its separator. In PaddleOCR's files a quote is plain text."""
     lines = list(enumerate(text.split("\n"), 1))
     if path.suffix.lower() not in (".csv", ".tsv"):
-        yield "\t", [(number, line.split("\t")) for number, line in lines]
+        yield "\t", [(number, list(map(_unquoted, line.split("\t")))) for number, line in lines]
     for separator in "\t,;|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         try:
@@ -118,6 +121,12 @@ def _divisions(text: str, path: Path) -> Iterator[tuple[str, list[Row]]]:
             continue
     yield " ", [(number, line.split(maxsplit=1)) for number, line in lines]
     yield " ", [(number, line.rsplit(maxsplit=1)) for number, line in lines]
+
+
+def _unquoted(cell: str) -> str:
+    """A spreadsheet wraps a cell that holds quotes, and doubles those."""
+    is_wrapped = '""' in cell[1:-1] and re.fullmatch(r'"(?:[^"]|"")*"', cell)
+    return cell[1:-1].replace('""', '"') if is_wrapped else cell
 
 
 def _table(text: str, path: Path, names_sample: Callable[[str], bool]) -> Iterator[Entry]:
