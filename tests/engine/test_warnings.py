@@ -32,5 +32,6 @@ def test_a_warning_is_shown_whenever_its_result_is_used(repo):
 def test_the_engine_names_no_stage_type():
     names = [path.stem for path in (REPO / "stages").glob("[a-z]*.py")]
     folders = [REPO / "src/htpforge" / name for name in ("engine", "driver", "team")]
-    named = re.compile(rf"""["']({"|".join(names)})["']""")
+    of_aws = r'(?!(?<=profile=configured\.get\()"profile")'  # A login's profile is no stage.
+    named = re.compile(rf"""{of_aws}["']({"|".join(names)})["']""")
     assert not [path for folder in folders for path in folder.rglob("*.py") if named.search(path.read_text())]

@@ -17,9 +17,9 @@ from htpforge.quant.core.read import read_model
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from htpforge.quant.improve import smoothing
 from htpforge.quant.improve.equalize import Prepared, equalize
+from htpforge.quant.measure.cost import added_bytes
 from htpforge.quant.measure.diagnose import layer_errors
 from htpforge.quant.search import recipes
-from htpforge.quant.search.auto import _added_bytes
 from htpforge.quant.search.validation import ValidationScore
 from support.models import noise
 from support.quant import block, feeds_for, grids, model, output_db, split_of, widths
@@ -204,7 +204,7 @@ def test_auto_counts_a_depthwise_layer_by_what_it_adds_to_the_binary(tmp_path):
         return len(compile_graphs([lower(quantized, name="net")], soc="SM8650"))
 
     for name in ("taps", "w"):
-        assert size(name) - size() == pytest.approx(_added_bytes(read_model(source), name), rel=0.25)
+        assert size(name) - size() == pytest.approx(added_bytes(read_model(source), name), rel=0.25)
 
 
 def amplifier():

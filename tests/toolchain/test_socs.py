@@ -19,7 +19,11 @@ def after_calibrate(**options):
 
 @pytest.mark.parametrize("name", ["sm8650", "Snapdragon 8 Gen 3", "8gen3", "Qualcomm Snapdragon® 8 gen-3"])
 def test_every_spelling_of_a_chip_gives_the_same_options(name):
-    assert check_target({"soc": name, "arch": "v75"}, []) == {"soc": "SM8650", "vtcm_mb": 8}
+    assert check_target({"soc": name, "arch": "v75"}, []) == {
+        "soc": "SM8650",
+        "vtcm_mb": 8,
+        "optimization": 3,
+    }
 
 
 def test_each_name_in_the_table_leads_to_its_own_row():

@@ -21,11 +21,9 @@ def run(args: argparse.Namespace) -> None:
         rows = [{**asdict(soc), "arch": f"v{soc.arch}", "w16a16": soc.wide_weights} for soc in socs]
         print(json.dumps(rows, indent=2))
         return
-    table = [["SoC", "id", "arch", "VTCM", "HVX threads", "fp16", "w16a16", "also known as"]]
+    table = [["SoC", "id", "arch", "VTCM", "fp16", "w16a16", "also known as"]]
     for soc in socs:
-        abilities = [str(soc.hvx_threads)] + [
-            "yes" if able else "no" for able in (soc.fp16, soc.wide_weights)
-        ]
+        abilities = ["yes" if able else "no" for able in (soc.fp16, soc.wide_weights)]
         table.append(
             [soc.name, str(soc.id), f"v{soc.arch}", f"{soc.vtcm_mb} MB", *abilities, ", ".join(soc.aliases)]
         )

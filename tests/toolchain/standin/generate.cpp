@@ -1,5 +1,5 @@
 // Usage: generate libQnnHtp.so context.bin
-// Composes the model.cpp that it is linked with for SM8650, with 8 MB of VTCM at optimization level 3.
+// Composes the model.cpp that it is linked with for SM8650, with 8 MB of VTCM and 4 HVX threads, at optimization level 3.
 #include <dlfcn.h>
 
 #include <cstdio>
@@ -26,10 +26,10 @@ int main(int, char** arguments) {
   MUST(((uint64_t (*)(Provider***, uint32_t*))dlsym(library, "QnnInterface_getProviders"))(&providers, &count));
   const QNN_INTERFACE_VER_TYPE table = providers[0]->table;
 
-  Setting soc{0, 57, 57}, level{1, 0, 3, 3.0f}, vtcm{3, 0, 8};
-  QnnGraph_Config_t socConfig{0, &soc}, levelConfig{0, &level}, vtcmConfig{0, &vtcm};
+  Setting soc{0, 57, 57}, level{1, 0, 3, 3.0f}, vtcm{3, 0, 8}, threads{6, 0, 4};
+  QnnGraph_Config_t socConfig{0, &soc}, levelConfig{0, &level}, vtcmConfig{0, &vtcm}, threadsConfig{0, &threads};
   const QnnGraph_Config_t* deviceConfigs[] = {&socConfig, nullptr};
-  const QnnGraph_Config_t* graphConfigs[] = {&levelConfig, &vtcmConfig, nullptr};
+  const QnnGraph_Config_t* graphConfigs[] = {&levelConfig, &vtcmConfig, &threadsConfig, nullptr};
   const GraphConfigInfo_t info{graphConfigs}, *infos = &info;
 
   void *none = nullptr, *backend, *device, *context;
