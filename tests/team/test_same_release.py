@@ -126,7 +126,7 @@ def test_the_cache_is_cut_in_mid_upload(clone, built, local, s3, prefix):
     later = clone()
     assert "warning" not in later.doit()
     assert release_of(cut) == release_of(later) == release_of(local)
-    assert assert_sound(s3, prefix) == 8
+    assert assert_sound(s3, prefix) == 9  # Eight tasks, and the measurement of verify.
 
 
 def test_a_blob_is_corrupted(clone, built, local, s3, prefix):
@@ -145,7 +145,7 @@ def test_two_writers_race(clone, local, s3, prefix):
     writers = [clone(), clone()]
     for repo, build in [(repo, repo.start()) for repo in writers]:
         assert "warning" not in repo.finish(build)
-    assert assert_sound(s3, prefix) == 8
+    assert assert_sound(s3, prefix) == 9  # Eight tasks, and the measurement of verify.
     reader = clone(HTPFORGE_REMOTE_CACHE_MODE="read-only")
     assert set(reader.build().values()) == {"restored"}
     assert {name.partition("/")[0] for name in reader.artifacts()} == {"compile", "verify", "release"}

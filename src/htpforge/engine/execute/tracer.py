@@ -57,6 +57,7 @@ _OPTIONS = 0x2 | 0x4 | 0x8 | 0x80 | 0x100000  # Follow fork, vfork and clone; se
 _EVENT_SECCOMP, _EVENT_STOP = 7, 128
 _ALL_THREADS = 0x40000000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _PR_SET_PTRACER = 22, 38, 0x59616D61
+_NO_CHILD = b"\n"  # Follows every task, so that nobody waits for one that was killed before it gave its pid.
 _CALL = struct.Struct("4xI16xQ6Q")
 
 _libc = ctypes.CDLL(None)
@@ -242,6 +243,8 @@ class Tracer:
 
     def report(self) -> dict[str, Any]:
         """Once the child has ended. It is empty if that could not be followed."""
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._orders, _NO_CHILD)
         return json.loads(self._reports.readline() or "{}")
 
     def close(self) -> None:
@@ -252,8 +255,10 @@ class Tracer:
 
 def _serve(orders: int, go: int, told: int) -> None:
     with open(orders, "rb") as lines, open(told, "w", encoding="ascii") as reports:
-        for line in lines:
-            trace, first = _Trace(json.loads(line)), int(lines.readline())
+        for line in filter(_NO_CHILD.__ne__, lines):
+            if (told_pid := lines.readline()) == _NO_CHILD:
+                return
+            trace, first = _Trace(json.loads(line)), int(told_pid)
             os.write(go, b"%d" % (_libc.ptrace(_SEIZE, first, None, ctypes.c_long(_OPTIONS)) == 0))
             trace.follow(first)
             seen = {**trace.accesses.report(), "missed": trace.missed, "hindered": trace.hindered}
