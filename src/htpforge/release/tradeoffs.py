@@ -12,6 +12,7 @@ Row = Mapping[str, Any]
 
 def plot_tradeoffs(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
     """Plots for each verify stage with several graphs. Other stages are other models."""
+    rows = [{**row, "number": number} for number, row in enumerate(rows, 1)]
     for stage in dict.fromkeys(row["binary"]["stage"] for row in rows):
         own = [row for row in rows if row["binary"]["stage"] == stage]
         for metric, lower_is_better, value in _accuracies(own):
@@ -33,16 +34,22 @@ def plot_tradeoffs(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
 
 
 def _accuracies(rows: Sequence[Row]) -> Iterator[tuple[str, bool, Callable[[Row], float | None]]]:
-    """The task's metric where all have the same one. It is often a tie, so SQNR follows."""
+    """The task's metric, where all have the same one and it is no tie. Then SQNR."""
     tasks = [row["graph"]["accuracy"].get("task", {}) for row in rows]
     if len(names := {task.get("gated") for task in tasks}) == 1 and (name := names.pop()):
-        lower_is_better = tasks[0]["metrics"][name]["lower_is_better"]
-        yield name, lower_is_better, lambda graph: graph["accuracy"]["task"]["metrics"][name]["binary"]
+        metrics = [task["metrics"][name] for task in tasks]
+        if len({metric["binary"] for metric in metrics}) > 1:
+            lower_is_better = metrics[0]["lower_is_better"]
+            yield name, lower_is_better, lambda graph: graph["accuracy"]["task"]["metrics"][name]["binary"]
     yield "SQNR, dB", False, wording.lowest_sqnr
 
 
+def _purpose(row: Row) -> tuple[Any, ...]:
+    return row["binary"]["soc"], [port["source"]["shape"] for port in row["graph"]["inputs"]]
+
+
 def _plot(points: Sequence[tuple[Row, float, float]], lower_is_better: bool) -> dict[str, Any]:
-    """A point is beaten if another for the same chip is as good on both axes, and better on one."""
+    """A point is beaten if another for the same chip and input is as good on both axes, and better on one."""
     _, xs, ys = zip(*points, strict=True)
     room = (max(ys) - min(ys)) / 8 or abs(ys[0]) / 100 or 0.01
     low, high, longest = min(ys) - room, max(ys) + room, 1.1 * max(xs) or 1
@@ -55,15 +62,15 @@ def _plot(points: Sequence[tuple[Row, float, float]], lower_is_better: bool) -> 
 
     sign, marks = 1 if lower_is_better else -1, list[dict[str, Any]]()
     for row, x, y in points:
-        rivals = [(a, b) for other, a, b in points if other["binary"]["soc"] == row["binary"]["soc"]]
+        rivals = [(a, b) for other, a, b in points if _purpose(other) == _purpose(row)]
         is_beaten = any(a <= x and sign * b <= sign * y and (a, b) != (x, y) for a, b in rivals)
-        name = row["label"].removeprefix(row["binary"]["stage"]).strip("/ ")
-        is_crowded = any(
-            abs(m["x"] - left(x)) < 90 and abs(m["y"] - top(y)) < 12 for m in marks if m["caption"]
-        )
+        crowd = sum(abs(mark["x"] - left(x)) < 16 and abs(mark["y"] - top(y)) < 12 for mark in marks)
+        lift = (-9 - 6 * crowd, 12 + 6 * crowd)[
+            crowd % 2
+        ]  # Numbers of close points take turns above and below.
         marks.append(
-            {"x": left(x), "y": top(y), "is_beaten": is_beaten, "caption": "" if is_crowded else name}
-            | {"title": f"{row['label']}: {x:.4g}, {y:.4g}", "is_right": left(x) > _WIDTH / 2}
+            {"x": left(x), "y": top(y), "is_beaten": is_beaten, "lift": lift, "number": row["number"]}
+            | {"title": f"{row['label']}: {x:.4g}, {y:.4g}"}
         )
     shares = [step / (_TICKS - 1) for step in range(_TICKS)]
     return {
