@@ -19,6 +19,7 @@ from htpforge.quant.search.validation import ValidationScore, Validator
 PROBED_SAMPLES = 8
 TRIES = 6
 RUNGS = 4
+LEAST_MICROSECONDS = 50  # Below it, estimates differ mostly by their quirks.
 
 
 def widen_to_target(
@@ -114,9 +115,9 @@ class _Search:
         wide, floor = self.build(everything, ())
         of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
         times = {name: added_time(narrow.prepared.net, name) for name in of_tensors}
-        for rung in range(1, RUNGS + 1):
-            if (allowance := sum(of_tensors.values()) / 3**rung) > floor / 4:
-                yield *self.build(_beyond(of_tensors, allowance, times), ()), False
+        allowances = (sum(of_tensors.values()) / 3**rung for rung in range(1, RUNGS + 1))
+        mixes = (self.build(_beyond(of_tensors, each, times), ()) for each in allowances if each > floor / 4)
+        yield from ((*mix, False) for mix in self.while_faster(mixes, wide))
         yield wide, floor, max_weight_bits == 8
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
@@ -134,13 +135,25 @@ class _Search:
         if floor < goal:
             of_tensors = self.estimate(narrow, self.activation_probes(narrow), narrow_noise - floor)
             times = {name: added_time(narrow.prepared.net, name) for name in of_tensors}
-            yield from self.tries(of_tensors, times, goal, floor, lambda tensors: self.build(tensors, ()))
+            mixes = self.tries(of_tensors, times, goal, floor, lambda tensors: self.build(tensors, ()))
+            yield from self.while_faster(mixes, wide)
         yield wide, floor
         if max_weight_bits == 16:
             of_weights = self.estimate(wide, self.weight_probes(wide), floor)
             sizes = {name: added_bytes(self.net, name) for name in of_weights}
             yield from self.tries(of_weights, sizes, goal, 0, lambda weights: self.build(everything, weights))
             yield self.build(everything, self.net.constants)
+
+    def while_faster(
+        self, mixes: Iterator[tuple[Quantized, float]], wide: Quantized
+    ) -> Iterator[tuple[Quantized, float]]:
+        """Each change of width takes time, so a mix can be slower than 16 bits throughout."""
+        limit = self.validator.microseconds(wide)
+        for mix in mixes:
+            if limit >= LEAST_MICROSECONDS and (time := self.validator.microseconds(mix[0])) > limit:
+                print(f"That mix takes {time} us by the estimate, and 16 bits throughout only {limit}.")
+                return
+            yield mix
 
     def tries(
         self,

@@ -10,9 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from htpforge.errors import UserError
 from htpforge.evaluation.evaluate import Case, Evaluation
 from htpforge.model.arrays import Feed
+from htpforge.qnn.compile.estimate import estimate
+from htpforge.qnn.graph import Graph
 from htpforge.qnn.lowering import lower
+from htpforge.qnn.socs import Target
 from htpforge.quant.core.run import CpuSession, decibels, energy
 from htpforge.quant.formats.export import to_qdq
 from htpforge.quant.measure.parts import pieces
@@ -80,10 +84,18 @@ class Validator:
             print(f"The task's first metric is worse by {self._evaluation.drop(cases):.4f}.")
         return score
 
+    def microseconds(self, candidate: Quantized) -> int:
+        """By the compiler's estimate; 0 if it gives none."""
+        try:
+            return estimate(_lowered(candidate), Target.of(candidate.prepared.scheme.soc.name)).microseconds
+        except UserError:
+            return 0
+
     def _on_emulator(self, candidate: Quantized, indices: Sequence[int]) -> tuple[np.ndarray, list[Case]]:
         self._calibrator.progress("confirming on the emulator", 0, len(indices))
-        graph = lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
-        results = emulate(graph, self._samples.pick(indices), soc=candidate.prepared.scheme.soc.name)
+        results = emulate(
+            _lowered(candidate), self._samples.pick(indices), soc=candidate.prepared.scheme.soc.name
+        )
         return self._compare(indices, results, "confirming on the emulator")
 
     def emulated_drop(self, candidate: Quantized, score: ValidationScore) -> float:
@@ -129,6 +141,10 @@ class Validator:
             rows.append([(energy(a), energy(a - b)) for a, b in zip(wanted, got, strict=True)])
             self._calibrator.progress(label, len(rows), len(indices))
         return np.swapaxes(rows, 1, 2), cases
+
+
+def _lowered(candidate: Quantized) -> Graph:
+    return lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
 
 
 def _harm(energies: np.ndarray) -> np.ndarray:
