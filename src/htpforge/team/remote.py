@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import logging
 import os
 import threading
 import time
@@ -19,6 +20,9 @@ SLOWEST = 100_000
 """Bytes a second. A transfer has the time limit, and on top of it as long as its bytes take at this rate."""
 
 _OBJECT_STORES = {"s3", "gs", "abfs"}  # An upload appears whole or not at all, and there are no folders.
+
+# When a connection is cut, aiohttp may leave a failed task behind, whose traceback asyncio would print.
+logging.getLogger("asyncio").addHandler(logging.NullHandler())
 
 
 class RemoteError(Exception):

@@ -37,6 +37,12 @@ _EVENTS = {
     2013: "Intermediate Spill",
     2017: "Missing Ops (Number of Ops with no Costs associated)",
 }
+_CYCLES = {
+    2006: "Simulated (Accelerator exec cycles)",
+    2007: "Simulated (Accelerator exec cycles (lower estimate))",
+    2008: "Simulated (Accelerator exec cycles (upper estimate))",
+}
+_MEGAHERTZ = {68: 1287, 73: 1498, 81: 1710}  # Older releases give cycles only. 2.51 divides them by these.
 
 
 def estimate(
@@ -49,6 +55,8 @@ def estimate(
         if isinstance(graph, Path)
         else _of_graph(graph, target, sdk, limit)
     )
+    cycles = {time: found[event] for time, event in zip(_EVENTS, _CYCLES, strict=False) if event in found}
+    found = {time: round(count / _MEGAHERTZ[target.soc.arch]) for time, count in cycles.items()} | dict(found)
     if not found.keys() >= _EVENTS.keys():
         raise UserError(
             f"These QNN libraries give no estimate for {target.soc.name}.",
@@ -78,4 +86,4 @@ def _of_model(model: Path, target: Target, sdk: str | Path | None, limit: float)
         compile_with_ort(model, library.find_libraries(sdk), target, limit, table)
         rows = csv.DictReader(table.read_text(encoding="utf-8").splitlines() if table.exists() else ())
         named = {row["Event Identifier"]: row["Time"] for row in rows}
-    return {event: int(named[name]) for event, name in _EVENTS.items() if name in named}
+    return {event: int(named[name]) for event, name in (_EVENTS | _CYCLES).items() if name in named}
