@@ -267,7 +267,9 @@ def _serve(orders: int, go: int, told: int) -> None:
 
 if __name__ == "__main__":
     if tracer := Tracer.start():
-        if tracer.fork({"root": "/", "declared": [], "ignored": [], "search": None, "command": ""}) == 0:
+        probe = tracer.fork({"root": "/", "declared": [], "ignored": [], "search": None, "command": ""})
+        if probe == 0:
             os._exit(0)
+        os.waitpid(probe, 0)
         sys.exit(not tracer.report())
     sys.exit(1)
