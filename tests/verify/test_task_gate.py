@@ -1,11 +1,13 @@
 """A task's gate through the real commands."""
 
+import importlib.util
 import json
 import re
 
 import numpy as np
 import pytest
 
+from support import require
 from support.chain import chain
 from support.models import noise, onnx_model
 
@@ -44,6 +46,7 @@ def has_measured(repo):
 
 
 def test_a_failed_gate_leaves_a_report_and_advice_that_works(tmp_path):
+    require(importlib.util.find_spec("fsspec"), "the shared cache needs: pip install 'htpforge[remote]'")
     repo = classifier(tmp_path / "a", {"precision": "w8a8"})
     repo.env["HTPFORGE_REMOTE_CACHE"] = str(tmp_path / "cache")
     other = repo.copy(tmp_path / "b")
