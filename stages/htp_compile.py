@@ -33,9 +33,12 @@ from htpforge.schemas import load
     deliverable=True,
 )
 def htp_compile(ctx: Context) -> None:
+    from htpforge.model.io import load as load_model
+    from htpforge.model.io import save
     from htpforge.qnn.compile.binary import build_binary, build_fastest
     from htpforge.qnn.compile.context import write_info
-    from htpforge.qnn.compile.wrapper import wrap
+    from htpforge.qnn.compile.wrapper import wrap, wrap_whole
+    from htpforge.qnn.formats.files import HOST
 
     artifacts = ctx.artifacts["model" if ctx.options["backend"] == "ort" else "graph"]
     binary, info = build_fastest(artifacts, ctx.options, ctx.progress)
@@ -45,12 +48,18 @@ def htp_compile(ctx: Context) -> None:
     if ctx.options["share_weights"]:  # The emulator cannot load shared weights, so it gets the binary above.
         ctx.outputs["unshared"].write_bytes(binary)
         twin = info["sha256"]
-        target = Target.of(info["soc"], info["vtcm_mb"], info["optimization"], len(artifacts) > 1)
+        target = Target.of(info["soc"], info["vtcm_mb"], info["optimization"], len(info["graphs"]) > 1)
         binary, info = build_binary(artifacts, ctx.options, target)
         if info["shared_weights_bytes"]:
             info["unshared_sha256"] = twin
     ctx.outputs["context"].write_bytes(binary)
-    write_info(info, ctx.outputs["info"])
-    for artifact, graph in zip(artifacts, info["graphs"], strict=True):
+    for artifact in artifacts:
+        graphs = [graph for graph in info["graphs"] if graph["axes"] == artifact.axes]
         wrapper = ctx.outputs.get(f"wrapper.{artifact.variant}") or ctx.outputs["wrapper"]
-        wrapper.write_bytes(wrap(info, graph, "context.bin").SerializeToString())
+        if "more" in artifact.files and (host := artifact.files["more"] / HOST).exists():
+            whole, entry = wrap_whole(info, graphs, load_model(host), "context.bin")
+            info.setdefault("placement", []).append(entry | {"wrapper": wrapper.name})
+            save(whole, wrapper, wrapper.with_suffix(".data"))
+        else:
+            wrapper.write_bytes(wrap(info, graphs[0], "context.bin").SerializeToString())
+    write_info(info, ctx.outputs["info"])

@@ -1,8 +1,17 @@
-"""Lower a model to one QNN graph, and write it in the formats of Qualcomm's converter."""
+"""Lower a model to QNN graphs, and write them in the formats of Qualcomm's converter."""
 
-from htpforge import Context, Input, Output, stage
+from collections.abc import Sequence
+from typing import Any
+
+from htpforge import Context, Input, Output, Planned, UserError, stage
 from htpforge.model.staged import external_data, model_outputs, save_model
 from htpforge.schemas import load
+
+
+def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any]:
+    """Adds whether the model may need several graphs, and so an output for the others."""
+    is_split = any(task.uses == "simplify" and task.options.get("cpu_fallback") for task in upstream)
+    return options | {"several": True} if is_split else options
 
 
 @stage(
@@ -14,20 +23,40 @@ from htpforge.schemas import load
         "cpp": Output("model.cpp", "qnn_graph"),
         "weights": Output("model.bin", "qnn_graph"),
         "net": Output("model_net.json", "qnn_graph"),
+        "more": Output("more", "qnn_graph", when=lambda options: "several" in options, minor=True),
         **model_outputs("aligned", "model_aligned", "aligned_onnx"),
     },
     options=load("stages/qnn_codegen"),
     packages=["numpy", "onnx", "onnxruntime"],
+    check=check,
 )
 def qnn_codegen(ctx: Context) -> None:
     from htpforge.model.io import load as load_model
+    from htpforge.model.io import save
+    from htpforge.model.regions import Placement, hollowed, pieces
     from htpforge.qnn.formats.align import align
-    from htpforge.qnn.formats.files import write_graph
+    from htpforge.qnn.formats.files import HOST, write_further, write_graph
     from htpforge.qnn.lowering import lower
 
-    inputs, outputs = ctx.inputs, ctx.outputs
-    graph = lower(
-        load_model(inputs["model"]), name=ctx.options["graph_name"], io_layout=ctx.options["io_layout"]
+    inputs, outputs, options = ctx.inputs, ctx.outputs, ctx.options
+    model = load_model(inputs["model"])
+    parts, is_split = pieces(model), bool(Placement.of(model))
+    if is_split and "more" not in outputs:
+        raise UserError(
+            "the model has nodes on the CPU.", "List the simplify stage that split it in `needs`."
+        )
+    names = [options["graph_name"] + f"_{number}" * (len(parts) > 1) for number in range(len(parts))]
+    io_names = "distinct" if is_split else options.get("io_names", "source")
+    graphs = (
+        lower(part, name=name, io_layout=options["io_layout"], io_names=io_names)
+        for part, name in zip(parts, names, strict=True)
     )
-    write_graph(graph, outputs["cpp"], outputs["weights"], outputs["net"])
-    save_model(ctx, "aligned", align(load_model(inputs.get("float_model", inputs["model"])), graph))
+    write_graph(first := next(graphs), outputs["cpp"], outputs["weights"], outputs["net"])
+    if "more" in outputs:
+        write_further(graphs, outputs["more"])
+    if is_split:
+        save(hollowed(model, names), outputs["more"] / HOST, outputs["more"] / "host.data")
+    del model, parts, graphs
+    save_model(
+        ctx, "aligned", align(pieces(load_model(inputs.get("float_model", inputs["model"])))[0], first)
+    )

@@ -44,12 +44,12 @@ def _reference(ctx: Context, axes: Mapping[str, str]) -> "Reference":
 
 
 def measure(ctx: Context) -> None:
-    from htpforge.runners.emulator import Emulator
+    from htpforge.runners.choice import open_runner
     from htpforge.verify import accuracy
 
     binary = ctx.inputs["context"]
     info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
-    with Emulator(binary, info, sdk=ctx.options.get("sdk")) as runner:
+    with open_runner(binary, info, sdk=ctx.options.get("sdk")) as runner:
         result = accuracy.measure(runner, info, partial(_reference, ctx), ctx.options, ctx.progress)
     ctx.outputs["measurement"].write_text(json.dumps(result), encoding="utf-8")
 
@@ -68,17 +68,31 @@ def measure(ctx: Context) -> None:
     tools=lambda options: {**library_tools(options.get("sdk")), **versions(options)},
     check=check,
     measure=measure,
-    unmeasured=["min_sqnr_db", "min_part_sqnr_db", "min_top1_agreement", "min_metric", "max_drop"],
+    unmeasured=[
+        "min_sqnr_db",
+        "min_part_sqnr_db",
+        "min_top1_agreement",
+        "min_metric",
+        "max_drop",
+        "min_htp_share",
+    ],
     deliverable=True,
     why_varies="The figures' last digits differ between kinds of CPU. Name the compile stage to stop there.",
 )
 def verify(ctx: Context) -> None:
+    from htpforge.model.placement import shortfall
     from htpforge.verify import gate, summary
 
     result, limits = json.loads(ctx.inputs["measurement"].read_bytes()), gate.Thresholds.of(ctx.options)
     failures, doubts = [], []
     for graph in result["graphs"]:
         print(*summary.lines(graph, result["ran_on"]), sep="\n")
+        if "placement" in graph and (
+            text := shortfall(graph["placement"], ctx.options.get("min_htp_share", 0))
+        ):
+            raise OptionError(
+                "min_htp_share", text, "Export the model without those ops, or lower the limit."
+            )
         doubt = gate.doubt(graph["task"], limits.max_drop or 0) if graph["task"] else ""
         doubts += [doubt] * bool(doubt)
         if graph["task"]:

@@ -1,6 +1,7 @@
 """ONNX Runtime on the CPU, set up so that results do not depend on the number of cores."""
 
 import copy
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,11 @@ import onnx
 import onnxruntime
 
 from htpforge.model.arrays import Feed
+from htpforge.model.ops import RANDOM
+from htpforge.model.regions import graphs_in
 from htpforge.model.weights import is_mapped, to_array
+
+_CONTROL = ("If", "Loop", "Scan")
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,25 @@ def cpu_session(model: onnx.ModelProto) -> Session:
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     weights = {tensor.name: to_array(tensor) for tensor in model.graph.initializer if is_mapped(tensor)}
-    data = (_with_mapped_inputs(model) if weights else model).SerializeToString()
+    data = _seeded(_with_mapped_inputs(model) if weights else model).SerializeToString()
     return Session(onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"]), weights)
+
+
+def _seeded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """By its name, so that a node draws the same numbers in every build, and in every form of its model."""
+
+    def unseeded(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+        bodies = [
+            graph,
+            *(body for node in graph.node if node.op_type in _CONTROL for body in graphs_in(node)),
+        ]
+        drawing = (node for body in bodies for node in body.node if node.op_type in RANDOM)
+        return [node for node in drawing if all(found.name != "seed" for found in node.attribute)]
+
+    model = copy.deepcopy(model) if unseeded(model.graph) else model
+    for node in unseeded(model.graph):
+        node.attribute.append(onnx.helper.make_attribute("seed", float(zlib.crc32(node.name.encode()) >> 8)))
+    return model
 
 
 def _with_mapped_inputs(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -21,7 +21,7 @@ COMMANDS = {
     "profile": "say which parts of a graph take the time",
     "wrap": "write the ONNX wrapper for a context binary",
     "align": "give a float model the inputs and outputs of its QNN graph",
-    "check": "verify a release bundle",
+    "check": "verify a release bundle, or name what HTP cannot run of a model",
     "diff": "compare two release bundles",
     "freeze": "keep the current calibrations in the repo, for every CPU to build from",
     "reproduce": "rebuild from nothing in another folder, and compare",

@@ -1,6 +1,7 @@
 """`htpforge init MODEL --soc SOC --samples FOLDER`: write a working model repo."""
 
 import argparse
+import contextlib
 import os
 import re
 import shlex
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from htpforge.errors import UserError
+from htpforge.errors import UserError, some
 from htpforge.evaluation.catalog import DEFAULT_MAX_DROP, TASKS, versions
 from htpforge.pipeline.planner import make_plan
 from htpforge.qnn.socs import FIRST_MODERN_ARCH, find_soc
@@ -23,7 +24,8 @@ from htpforge.samples.reader import Reader
 from htpforge.sources.archives import unpacked
 from htpforge.sources.remote import fetch, parse_source
 from htpforge.starter import files
-from htpforge.starter.model import Model, Shape, choose_shapes, dig, read_model
+from htpforge.starter.blockers import find_blockers
+from htpforge.starter.model import Model, Shape, choose_shapes, dig, parse_shapes, read_model
 from htpforge.starter.task import Guess, guess_task
 
 _GUESS = {"resize": "stretch", "mean": 0.5, "std": 0.5}
@@ -65,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     socs = list(dict.fromkeys(find_soc(name).name for word in args.soc for name in word.split(",") if name))
     model, location = _open_model(args.model, root)
     has_images, sampled = _look_at_samples(Path(args.samples), root, list(model.inputs))
-    shapes = choose_shapes(model, _parse_shapes(args.shape, list(model.inputs)), sampled)
+    shapes = choose_shapes(model, parse_shapes(args.shape, list(model.inputs)), sampled)
     config = _from_root(model.config_file, root) if model.config_file else None
     guess = guess_task(model, shapes)
     if args.task and args.task != guess.task:
@@ -82,6 +84,7 @@ def run(args: argparse.Namespace) -> None:
         is_paddle=model.is_paddle,
         model=location,
         shapes=shapes,
+        fallback_note=(fallback_note := _why_fall_back(model, shapes)),
         samples=_from_root(Path(args.samples), root),
         preprocess=preprocess,
         preprocess_note=note,
@@ -98,10 +101,19 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"Nothing was written, since the pipeline would not work:\n{error}") from None
     print(*files.write_repo(root, text), sep="\n")
     inputs = ", ".join(f"{input_name} {'x'.join(map(str, shape))}" for input_name, shape in shapes.items())
-    notes = [f"Task: {gate['task']}." if "task" in gate else "", note, gate_note]
+    notes = [f"Task: {gate['task']}." if "task" in gate else "", note, gate_note, fallback_note]
     print(f"\n{name}: {inputs}, for {', '.join(socs)}.", *filter(None, notes), sep="\n")
     change = "" if root == Path.cwd() else f"cd {shlex.quote(str(args.into))} && "
     print(f"Next: {change}doit")
+
+
+def _why_fall_back(model: Model, shapes: dict[str, Shape]) -> str:
+    """Empty if HTP runs all of it, or if the build will have to say what is wrong."""
+    with contextlib.suppress(UserError):
+        if model.onnx and (blockers := find_blockers(model.onnx, shapes)[1]):
+            ops = some(list(dict.fromkeys(re.sub(r"[^\w.]", "?", blocker.op) for blocker in blockers)), 6)
+            return f"cpu_fallback is on, as HTP cannot run its {ops}. `htpforge check` on the model says why."
+    return ""
 
 
 def _open_model(given: str, root: Path) -> tuple[Model, str]:
@@ -140,18 +152,6 @@ def _look_at_samples(path: Path, root: Path, inputs: list[str]) -> tuple[bool, d
     by_input = {inputs[0]: found} if isinstance(found, np.ndarray) else found
     has_images = any(name.suffix.lower() in images.ENDINGS for name in names)
     return has_images, {name: list(array.shape) for name, array in by_input.items()}
-
-
-def _parse_shapes(words: list[str], inputs: list[str]) -> dict[str, Shape]:
-    shapes = {}
-    for word in words:
-        name, _, sizes = word.rpartition("=")
-        if not re.fullmatch(r"\[?[0-9]+([x,] ?[0-9]+)*\]?", sizes) or (not name and len(inputs) != 1):
-            raise UserError(
-                f"--shape {word} cannot be read.", f"Write it like --shape {inputs[0]}=1x3x48x320."
-            )
-        shapes[name or inputs[0]] = [int(size) for size in re.findall(r"[0-9]+", sizes)]
-    return shapes
 
 
 def _gate(guess: Guess, dictionary: Path | None, root: Path) -> tuple[dict[str, Any], str]:

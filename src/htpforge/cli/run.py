@@ -12,7 +12,7 @@ import yaml
 
 from htpforge.errors import UserError
 from htpforge.qnn.compile.context import find_graph, info_for
-from htpforge.runners.emulator import Emulator
+from htpforge.runners.choice import open_runner
 from htpforge.samples import images
 from htpforge.samples.inputs import ModelInput
 from htpforge.samples.reader import Reader
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     args.input.stat()  # A missing input is reported before the slow part.
     info = info_for(args.binary, args.sdk)
-    graph = find_graph(info, args.graph)
+    graph = find_graph(info, args.graph, whole=True)
     inputs = [_model_input(port["source"]) for port in graph["inputs"]]
     preprocess = None
     if args.input.suffix.lower() in images.ENDINGS:
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
             _parse(args.preprocess) if args.preprocess else _recorded(args.binary, info, graph["name"])
         )
     feed = Reader(inputs, preprocess).read(args.input, str(args.input))
-    with Emulator(args.binary, info, sdk=args.sdk) as emulator:
+    with open_runner(args.binary, info, sdk=args.sdk) as emulator:
         outputs: dict[str, Any] = next(emulator.run(graph["name"], [feed]))
     for name, values in outputs.items():
         print(f"{name}  {values.dtype} {list(values.shape)}  {summary(values)}")

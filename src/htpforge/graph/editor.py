@@ -12,11 +12,12 @@ import onnx
 import onnx_ir as ir
 
 from htpforge.graph import evaluate
-from htpforge.graph.values import first, operands, shape, used_once
+from htpforge.graph.values import bodies, first, operands, shape, used_once
 from htpforge.model.arrays import is_worth_mapping, mapped
 from htpforge.model.weights import external, to_tensor
 
-Operand = ir.Value | np.ndarray | np.generic | None
+Operand = ir.Value | np.ndarray | np.generic | float | list[int] | None
+"""A float stands for a float32 scalar, and a list for an int64 vector."""
 # A rule looks at one node. It returns a tensor to use in place of the node's output, True if it changed the
 # graph in some other way, or None.
 Rule = Callable[["Editor", ir.Node], ir.Value | bool | None]
@@ -28,10 +29,11 @@ class Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self.flags: set[str] = set()  # inputs that a rewrite took to hold only 0 and 1
-        self.may_take_flags = True
+        self.may_be_flags = {str(value.name) for value in graph.inputs}
+        self.restores_weights = False  # whether quantized constants become floats
         self.large = any(isinstance(v.const_value, MappedTensor) for v in graph.initializers.values())
         self._from_source = set(ir.convenience.create_value_mapping(graph))
-        self._taken = {node.name for node in graph} | self._from_source
+        self._taken = {node.name for node in graph.all_nodes()} | self._from_source
         self._anchor: ir.Node | None = None
         self._fresh: list[ir.Node] = []
 
@@ -50,7 +52,10 @@ class Editor:
         assert self._anchor is not None
         return self.unique(f"{self._anchor.name}/{suffix}")
 
-    def constant(self, data: np.ndarray | np.generic, name: str | None = None) -> ir.Value:
+    def constant(
+        self, data: np.ndarray | np.generic | float | list[int], name: str | None = None
+    ) -> ir.Value:
+        data = int64(data) if isinstance(data, list) else float32(data) if isinstance(data, float) else data
         value = ir.Value(name=self.unique(name) if name else self._named("const"))
         set_contents(value, np.asarray(data), self.large)
         return value
@@ -64,9 +69,10 @@ class Editor:
         node = ir.node(op_type, values, options, num_outputs=outputs, name=self._named(op_type))
         for value in node.outputs:
             value.name = self.unique(f"{node.name}_output")
-        self.graph.insert_before(self._anchor, node)
+        self._anchor.prepend(node)
         self._fresh.append(node)
-        evaluate.infer(node)
+        if all(value.type for value in operands(node)):
+            evaluate.infer(node)
         return node
 
     def op(self, op_type: str, *inputs: Operand, **options: Any) -> ir.Value:
@@ -74,7 +80,7 @@ class Editor:
         node = self.node(op_type, inputs, options)
         if is_foldable(node):
             result = evaluate.fold(node)[0]
-            self.graph.remove(node, safe=True)
+            remove(node)
             return self.constant(result)
         return node.outputs[0]
 
@@ -87,6 +93,13 @@ class Editor:
     def transpose(self, x: ir.Value, perm: Iterable[int]) -> ir.Value:
         order = [int(axis) for axis in perm]
         return x if order == sorted(order) else self.op("Transpose", x, perm=order)
+
+    def cut(self, x: ir.Value, axis: int, start: int, end: int, step: int = 1) -> ir.Value:
+        is_whole = (start, end, step) == (0, shape(x)[axis], 1)
+        return x if is_whole else self.op("Slice", x, [start], [end], [axis], [step])
+
+    def cast(self, x: ir.Value, to: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        return x if x.dtype == to else self.op("Cast", x, to=int(to))
 
     def set_input(self, node: ir.Node, index: int, new: Operand) -> None:
         """Change one input. An array that replaces a constant is named after it."""
@@ -133,7 +146,7 @@ class Editor:
                 waiting += [value.producer() for value in operands(node)]
                 if node.op_type == "Reshape":
                     self._hand_name_back(node.outputs[0], first(node))
-                self.graph.remove(node, safe=True)
+                remove(node)
 
     def _hand_name_back(self, gone: ir.Value, same: ir.Value) -> None:
         """A name that users know outlives its Reshape, on the tensor that has the same elements."""
@@ -157,6 +170,14 @@ class Editor:
             if node.graph is not None and node.op_type in rules and not is_exit(node):
                 changed |= self.apply(rules[node.op_type], node)
         return changed
+
+
+def remove(node: ir.Node) -> None:
+    """From its graph, which may be a branch or a loop's body. What its own bodies read is let go too."""
+    assert node.graph is not None
+    for inner in [inner for body in bodies(node) for inner in body.all_nodes()]:
+        inner.resize_inputs(0)
+    node.graph.remove(node, safe=True)
 
 
 def is_exit(node: ir.Node) -> bool:

@@ -1,5 +1,6 @@
 """One walk over the graph that brings each node to opset 21, fixes its shapes and folds it if it can."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -7,10 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from htpforge.errors import UserError
-from htpforge.graph import evaluate, opsets
-from htpforge.graph.editor import Editor, int64, is_exit, is_foldable, set_contents
-from htpforge.graph.operator_form import READERS, is_quantized_operator
-from htpforge.graph.support import CUT_BEFORE, is_random, refuse_unrunnable
+from htpforge.graph import dynamic, evaluate, opsets, support
+from htpforge.graph.editor import Editor, int64, is_exit, is_foldable, remove, set_contents
+from htpforge.graph.readers.catalog import EXPANSIONS, READERS
+from htpforge.graph.readers.operator_form import is_quantized_operator
+from htpforge.graph.readers.registry import MICROSOFT, Blocked, Results
 from htpforge.graph.values import (
     OPSET,
     array,
@@ -18,8 +20,12 @@ from htpforge.graph.values import (
     describe,
     dtype,
     first,
+    is_random,
+    is_static,
+    made_by,
     operands,
     optional,
+    reads,
     set_attribute,
     shape,
 )
@@ -27,15 +33,35 @@ from htpforge.model.io import LARGEST_FILE
 
 _SIZE_FROM_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _SEQUENCE = "items"  # the key, in a sequence's `meta`, of the tensors in it
+_WHY = "why"  # the key, in a node's `meta`, of why it cannot run on HTP
+BY_DEFINITION = (
+    *("AffineGrid", "CenterCropPad", "MeanVarianceNormalization", "Shrink"),
+    *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
+)
+"""Written out as ONNX defines them, like the ops that came after opset 21."""
+LONGEST_SCAN = 64
 
 
-def freeze(g: Editor, opset: int) -> None:
+def freeze(g: Editor, opset: int) -> list[support.Blocker]:
+    """The nodes that HTP cannot run. They stay in the graph, as do those whose shapes they leave open."""
     for value in g.graph.inputs:
         _refuse_huge(f"input {value.name}", value)
     _settle_all(g, list(g.graph), opset)
     for node in reversed(g.graph):
         g.prune(node)
-    refuse_unrunnable(g.graph)
+    opened: set[ir.Value] = set()  # A size that comes from an open shape is no cause of its own.
+    for node in g.graph:
+        if any(_SEQUENCE in value.meta for value in node.outputs):
+            node.meta[_WHY] = support.LISTS
+        if node.op_type == "Shape" or opened.intersection(operands(node)):
+            if node.meta.get(_WHY) == support.DATA_DEPENDENT and node.op_type not in _SIZE_FROM_DATA:
+                del node.meta[_WHY]
+            opened.update(node.outputs)
+    return [
+        support.Blocker(f"{node.domain}.{node.op_type}".lstrip("."), str(node.name), node.meta[_WHY])
+        for node in g.graph
+        if _WHY in node.meta
+    ]
 
 
 def _settle_all(g: Editor, nodes: Iterable[ir.Node], opset: int) -> None:
@@ -45,7 +71,11 @@ def _settle_all(g: Editor, nodes: Iterable[ir.Node], opset: int) -> None:
         inputs = operands(node)
         g.look_at(node)
         try:
-            _settle(g, node, opset)
+            try:
+                _settle(g, node, opset)
+            except Blocked as why:
+                node.meta[_WHY] = str(why)
+                dynamic.leave(g, node, node.meta.get("opset", opset))
         except (UserError, MemoryError):
             raise
         except Exception as error:  # onnx, ONNX Runtime and numpy each have their own ways to refuse a node
@@ -61,17 +91,48 @@ def _invalid(node: ir.Node, inputs: Sequence[ir.Value], error: Exception) -> Use
     )
 
 
+def _why_blocked(node: ir.Node, opset: int) -> str:
+    """Whatever its inputs are."""
+    is_standard = not node.domain and (evaluate.schema(node.op_type, opset) or evaluate.schema(node.op_type))
+    if not is_standard and (node.domain, node.op_type) not in READERS:
+        return (
+            "htpforge does not read this op of ONNX Runtime's"
+            if node.domain == MICROSOFT
+            else support.UNKNOWN
+        )
+    if node.op_type in _SIZE_FROM_DATA and not is_foldable(node):
+        return support.DATA_DEPENDENT
+    if node.op_type in ("Loop", "SequenceMap") or (node.op_type == "If" and not is_foldable(node)):
+        return support.CONTROL_FLOW
+    return support.RANDOM if is_random(node) else ""
+
+
 def _settle(g: Editor, node: ir.Node, opset: int) -> None:
+    if why := _why_blocked(node, opset):
+        raise Blocked(why)
+    if node.op_type == "If":
+        is_true = np.asarray(array(first(node))).item()
+        return _inline(g, node, attribute(node, "then_branch" if is_true else "else_branch"), opset)
+    if not all(is_static(value) or _SEQUENCE in value.meta for value in reads(node)):
+        return dynamic.leave(g, node, opset)
+    if (
+        node.op_type == "Range"
+    ):  # Runtimes take a vector of one for a scalar, and ONNX's definitions count on it.
+        for index, value in enumerate(operands(node)):
+            g.set_input(node, index, g.reshape(value, []))
+    if node.op_type == "DFT":
+        opsets.adapt(g, node, opset)
+        node.meta["opset"] = OPSET
     if reader := READERS.get((node.domain, node.op_type)):
         return _read_as_standard(g, node, reader(g, node))
     if node.op_type == "Constant":
         return _become_constants(g, node, [_constant(node)])
-    if node.op_type == "If" and (condition := array(first(node))) is not None:
-        return _inline(g, node, attribute(node, "then_branch" if condition.item() else "else_branch"), opset)
-    if node.op_type in ("If", "Loop", "Scan", "SequenceMap"):
-        raise UserError(f"{describe(node)} is control flow, which HTP cannot run.", _cut_hint(node))
-    if evaluate.schema(node.op_type) is None:
+    if node.op_type == "Scan":
+        return _unroll(g, node, opset)
+    if evaluate.schema(node.op_type) is None or node.op_type in BY_DEFINITION:
         return _expand(g, node, opset)
+    if node.op_type == "DequantizeLinear" and g.restores_weights and _restore(g, node):
+        return None
     if node.op_type in ("Shape", "Size"):
         dims = shape(first(node))[attribute(node, "start", 0) : attribute(node, "end")]
         return _become_constants(
@@ -79,6 +140,7 @@ def _settle(g: Editor, node: ir.Node, opset: int) -> None:
         )
     if (other := opsets.adapt(g, node, opset)) is not None:
         return g.replace(node.outputs[0], other)
+    node.meta["opset"] = OPSET
     if "Sequence" in node.op_type and node.op_type != "ReverseSequence":
         return _unpack_sequence(g, node)
     if node.op_type == "CastLike":
@@ -88,41 +150,58 @@ def _settle(g: Editor, node: ir.Node, opset: int) -> None:
     evaluate.infer(node)
     for value in node.outputs:
         _refuse_huge(f"the output of {describe(node)}", value)
-    if is_foldable(node) and not is_exit(node) and not is_random(node):
+    if is_foldable(node) and not is_exit(node):
         return _become_constants(g, node, evaluate.fold(node))
-    if not all(_is_static(value) for value in node.outputs if value.name):
+    if any(not isinstance(value.type, ir.TensorType | None) for value in node.outputs):
+        raise Blocked(support.LISTS)
+    if not all(is_static(value) for value in node.outputs if value.name):
         _find_shapes_by_running(node)
     if any(size < 0 for value in node.outputs if value.name for size in shape(value)):
         raise ValueError("its output would have a negative size")
     if node.op_type == "Reshape" and math.prod(shape(first(node))) != math.prod(shape(node.outputs[0])):
         raise ValueError(f"that cannot be reshaped to {list(shape(node.outputs[0]))}")
+    if node.op_type in EXPANSIONS and (results := EXPANSIONS[node.op_type](g, node)) is not None:
+        _read_as_standard(g, node, results)
     return None
 
 
-def _read_as_standard(g: Editor, node: ir.Node, result: ir.Value) -> None:
+def _restore(g: Editor, node: ir.Node) -> bool:
+    """Quantized weights, or a look-up in them, in floats."""
+    look_up = made_by(first(node), "Gather")
+    table = first(look_up or node)
+    if table.const_value is None or any(array(value) is None for value in operands(node)[1:]):
+        return False
+    floats = g.constant(evaluate.run(node, [array(table), *map(array, node.inputs[1:])])[0])
+    g.replace(
+        node.outputs[0],
+        g.op("Gather", floats, look_up.inputs[1], **look_up.attributes) if look_up else floats,
+    )
+    return True
+
+
+def _read_as_standard(g: Editor, node: ir.Node, results: Results) -> None:
     """The op at the heart of what stands for a quantized operator keeps the layer's name."""
+    result, *others = [results] if isinstance(results, ir.Value) else results or []
+    assert result is not None
+    pairs = [pair for pair in itertools.zip_longest(node.outputs[1:], others) if pair[0] and pair[0].uses()]
+    for old, new in pairs:
+        if new is None:
+            raise Blocked(f"its extra output {old.name} is not supported")
     layer = result.producer()
     while layer is not None and layer.op_type in ("QuantizeLinear", "Reshape", "Transpose"):
         layer = first(layer).producer()
     if layer is not None and is_quantized_operator(node) and layer is not result.producer():
         layer.name, node.name = node.name, g.unique(f"{node.name}/Quantize")
-    g.replace(node.outputs[0], result)
-
-
-def _is_static(value: ir.Value) -> bool:
-    return value.type is not None and value.shape is not None and value.shape.is_static()
+    for old, new in [*pairs, (node.outputs[0], result)]:
+        assert new is not None
+        g.replace(old, new)
 
 
 def _refuse_huge(what: str, value: ir.Value) -> None:
-    if _is_static(value) and math.prod(shape(value)) * dtype(value).itemsize > LARGEST_FILE:
+    if is_static(value) and math.prod(shape(value)) * dtype(value).itemsize > LARGEST_FILE:
         raise UserError(
             f"{what} has shape {list(shape(value))}, which takes more than 2 GB.", "Choose smaller `shapes`."
         )
-
-
-def _cut_hint(node: ir.Node) -> str:
-    names = [str(value.name) for value in operands(node) if value.producer() and value.const_value is None]
-    return f"{CUT_BEFORE} It reads {', '.join(names)}." if names else CUT_BEFORE
 
 
 def _constant(node: ir.Node) -> np.ndarray:
@@ -145,11 +224,8 @@ def _find_shapes_by_running(node: ir.Node) -> None:
     assert rules is not None
     at_run_time = [value for value in operands(node)[1:] if value.const_value is None]
     takes_sizes = node.op_type in ("ConstantOfShape", "OneHot", "Range", "Resize", "Upsample")
-    if node.op_type in _SIZE_FROM_DATA or takes_sizes or any(dtype(v).kind in "iu" for v in at_run_time):
-        raise UserError(
-            f"the size of the output of {describe(node)} depends on the data, and HTP needs fixed shapes.",
-            _cut_hint(node),
-        )
+    if takes_sizes or any(dtype(v).kind in "iu" for v in at_run_time):
+        raise Blocked(support.DATA_DEPENDENT)
     inputs = [
         array(v) if v is None or v.const_value is not None else np.zeros(shape(v), dtype(v))
         for v in node.inputs
@@ -178,38 +254,76 @@ def _drop_windows_in_padding(g: Editor, node: ir.Node) -> None:
 
 
 def _expand(g: Editor, node: ir.Node, opset: int) -> None:
-    """Write out an op that came after opset 21."""
-    body = opsets.definition(node, opset)
+    """Write out an op by ONNX's definition."""
+    body = opsets.definition(node, max(opset, OPSET))
     if body is None:
         raise UserError(
             f"{describe(node)} has no equivalent in opset {OPSET}.",
-            f"Export the model at opset {OPSET} or lower. {_cut_hint(node)}",
+            f"Export the model at opset {OPSET} or lower, or cut the graph before it with `outputs`.",
         )
     for index, formal in enumerate(body.inputs):
         for reader, position in formal.uses():
             reader.replace_input_with(position, optional(node, index))
-    _inline(g, node, body.graph, opset)
+    _inline(g, node, body.graph, body.opset_imports.get("", opset))
 
 
-def _inline(g: Editor, node: ir.Node, body: ir.Graph, opset: int) -> None:
-    """Put a branch's or a definition's nodes in the node's place."""
-    inner, results, constants = list(body), list(body.outputs), list(body.initializers.values())
+def _unroll(g: Editor, node: ir.Node, opset: int) -> None:
+    """A Scan as one copy of its body for each step."""
+    body, count = attribute(node, "body"), attribute(node, "num_scan_inputs")
+    states, scanned = operands(node)[:-count], operands(node)[-count:]
+    axes, backwards = (attribute(node, f"scan_input_{key}", [0] * count) for key in ("axes", "directions"))
+    steps, collected = shape(scanned[0])[axes[0]], list[list[ir.Value]]()
+    if not 0 < steps <= LONGEST_SCAN:
+        raise Blocked(f"it is control flow of {steps} steps, and at most {LONGEST_SCAN} are unrolled")
+    for step in range(steps):
+        g.look_at(node)
+        rows = zip(scanned, axes, backwards, strict=True)
+        given = [
+            *states,
+            *(g.op("Gather", x, np.int64(~step if back else step), axis=a) for x, a, back in rows),
+        ]
+        copy = body.clone(allow_outer_scope_values=True)
+        for formal, actual in zip(copy.inputs, given, strict=True):
+            formal.replace_all_uses_with(actual, replace_graph_outputs=False)
+        results = [dict(zip(copy.inputs, given, strict=True)).get(value, value) for value in copy.outputs]
+        node.prepend(holder := ir.node("Identity", results))  # It follows the results as they are settled.
+        _settle_all(g, _moved_out(g, copy, holder, f"{node.name}/{step}"), opset)
+        states, rest = operands(holder)[: len(states)], operands(holder)[len(states) :]
+        collected.append(rest)
+    g.look_at(node)
+    axes, backwards = (
+        attribute(node, f"scan_output_{key}", [0] * len(rest)) for key in ("axes", "directions")
+    )
+    for parts, axis, back in zip(zip(*collected, strict=True), axes, backwards, strict=True):
+        states.append(
+            g.op("Concat", *(g.op("Unsqueeze", x, [axis]) for x in parts[:: 1 - 2 * back]), axis=axis)
+        )
+    _read_as_standard(g, node, states)
+
+
+def _moved_out(g: Editor, body: ir.Graph, before: ir.Node, stem: str) -> list[ir.Node]:
+    """A body's nodes, now in the main graph."""
+    inner, constants = list(body), list(body.initializers.values())
     body.outputs.clear()
     body.initializers.clear()
     body.remove(inner)
     for value in [*constants, *(value for each in inner for value in each.outputs if value.name)]:
-        value.name = g.unique(f"{node.name}/{value.name}")
+        value.name = g.unique(f"{stem}/{value.name}")
     for each in inner:
-        each.name = g.unique(f"{node.name}/{each.name or each.op_type}")
-    g.graph.insert_before(node, inner)
+        each.name = g.unique(f"{stem}/{each.name or each.op_type}")
+    g.graph.insert_before(before, inner)
+    return inner
+
+
+def _inline(g: Editor, node: ir.Node, body: ir.Graph, opset: int) -> None:
+    """Put a branch's or a definition's nodes in the node's place."""
+    results = list(body.outputs)
+    inner = _moved_out(g, body, node, str(node.name))
     for old, new in zip(node.outputs, results, strict=False):
         old.replace_all_uses_with(new)
         if old.name and new.producer() in inner:
             new.name = old.name
-    for branch in [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]:
-        for unused in ir.traversal.RecursiveGraphIterator(branch):
-            unused.resize_inputs(0)
-    g.graph.remove(node, safe=True)
+    remove(node)
     _settle_all(g, inner, opset)
 
 
@@ -240,4 +354,4 @@ def _unpack_sequence(g: Editor, node: ir.Node) -> None:
             items = [g.op("Unsqueeze", item, int64([axis])) for item in items]
         output.replace_all_uses_with(g.op("Concat", *items, axis=axis))
     else:
-        raise UserError(f"{describe(node)} works on a list of tensors, which HTP cannot do.", _cut_hint(node))
+        raise Blocked(support.LISTS)

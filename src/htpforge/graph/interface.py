@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from htpforge.api import OptionError
 from htpforge.errors import UserError, did_you_mean
-from htpforge.graph.editor import Editor, is_exit
-from htpforge.graph.values import first
+from htpforge.graph.editor import Editor, is_exit, set_contents
+from htpforge.graph.values import dtype, first
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -46,12 +48,37 @@ def drop_unused_inputs(graph: ir.Graph) -> None:
             graph.inputs.remove(value)
 
 
-def check_names(graph: ir.Graph, shapes: Shapes) -> None:
+def check_names(graph: ir.Graph, option: str, given: Iterable[str]) -> None:
     names = [str(value.name) for value in graph.inputs]
-    for name in shapes:
+    for name in given:
         if name not in names:
             fix = f"{did_you_mean(name, names)} Its inputs are {', '.join(names)}.".strip()
-            raise OptionError(f"shapes.{name}", f"the model has no input {name}.", fix)
+            raise OptionError(f"{option}.{name}", f"the model has no input {name}.", fix)
+
+
+def pin(graph: ir.Graph, values: Mapping[str, Any], shapes: Shapes) -> None:
+    """Make constants of inputs. One number fills a whole tensor."""
+    check_names(graph, "values", values)
+    for value in [value for value in graph.inputs if value.name in values]:
+        name = str(value.name)
+        dims = list(shapes.get(name) or _dims(value))
+        try:
+            given = np.array(values[name])
+            data = given.astype(dtype(value))
+            if data.dtype.kind != "f" and (data != given).any():
+                raise ValueError
+            free = given.shape if given.ndim == len(dims) else [1] * len(dims)
+            sizes = [dim if isinstance(dim, int) else size for dim, size in zip(dims, free, strict=True)]
+            data = data if value.shape is None else np.broadcast_to(data, sizes).copy()
+        except (ValueError, OverflowError):
+            raise OptionError(
+                f"values.{name}",
+                f"{values[name]} does not fit input {name}, which is {dtype(value)} {dims}.",
+                "Give one number of that type, or lists in that shape.",
+            ) from None
+        graph.inputs.remove(value)
+        set_contents(value, data, large=False)
+        graph.register_initializer(value)
 
 
 def fix_shapes(graph: ir.Graph, shapes: Shapes) -> None:
@@ -138,7 +165,7 @@ def guard_outputs(g: Editor) -> None:
                 f"output {value.name} is also an input, which a QNN graph does not allow.",
                 "List the other outputs in `outputs`.",
             )
-        g.graph.outputs[index] = guard.outputs[0]
+        g.graph.outputs[index], guard.outputs[0].type = guard.outputs[0], value.type
         guard.outputs[0].name, value.name = value.name, g.unique(f"{value.name}_inner")
         g.graph.append(guard)
 

@@ -16,6 +16,7 @@ from htpforge.graph.values import (
     describe,
     dtype,
     first,
+    is_static,
     operands,
     optional,
     rank,
@@ -31,7 +32,7 @@ def adapt(g: Editor, node: ir.Node, opset: int) -> ir.Value | None:
     """Change the node in place, or return a tensor to use instead of its output."""
     if opset > OPSET:
         _drop_newer_attributes(node, opset)
-        if node.op_type == "Gemm" and rank(first(node)) != 2:
+        if node.op_type == "Gemm" and is_static(first(node)) and rank(first(node)) != 2:
             return _gemm_of_any_rank(g, node)
     elif node.op_type in _UPGRADES:
         changed_in, upgrade = _UPGRADES[node.op_type]
@@ -115,6 +116,9 @@ def _split(g: Editor, node: ir.Node) -> None:
 def _softmax(g: Editor, node: ir.Node) -> ir.Value | None:
     """It used to work on all the axes from `axis` on, as one."""
     x = first(node)
+    if not is_static(x):
+        rows = g.op("Flatten", x, axis=attribute(node, "axis", 1))
+        return g.op("Reshape", g.op(node.op_type, rows, axis=1), g.op("Shape", x), allowzero=1)
     dims, axis = shape(x), attribute(node, "axis", 1) % rank(x)
     if math.prod(dims[axis + 1 :]) == 1:
         set_attribute(node, "axis", axis)

@@ -1,6 +1,7 @@
 """From a model as it was saved to a sound graph with the inputs and outputs that were asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,8 +11,6 @@ from onnx_ir.passes import common
 from htpforge.errors import UserError
 from htpforge.graph import interface
 from htpforge.graph.editor import Editor, MappedTensor, set_contents
-from htpforge.graph.operator_form import READERS
-from htpforge.graph.support import refuse_unknown
 from htpforge.graph.values import IR_VERSION, OPSET, attribute, describe, operands, set_attribute
 from htpforge.model.weights import array_at
 
@@ -20,18 +19,22 @@ _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def prepare(
-    proto: onnx.ModelProto, label: str, shapes: interface.Shapes, outputs: Sequence[str]
+    proto: onnx.ModelProto,
+    label: str,
+    shapes: interface.Shapes,
+    outputs: Sequence[str],
+    values: Mapping[str, Any],
 ) -> tuple[ir.Model, onnx.ModelProto]:
     """The model, sorted and cut, with fixed input shapes and unique names; and a copy to compare with."""
     try:
         model = _read(proto, label)
-        interface.check_names(model.graph, shapes)
+        interface.check_names(model.graph, "shapes", shapes)
+        interface.pin(model.graph, values, shapes)
         if outputs:
             interface.cut(model, outputs)
         interface.drop_unused(model)
         _check_wiring(model.graph)
         _forget_types(model.graph)
-        refuse_unknown(model.graph, model.opset_imports[""], READERS)
         interface.fix_shapes(model.graph, shapes)
         _widen_half_floats(model.graph)
         return model, ir.to_proto(model)
@@ -73,8 +76,7 @@ def _read(proto: onnx.ModelProto, label: str) -> ir.Model:
     graph = model.graph
     for value in [value for value in graph.inputs if value.const_value is not None]:
         graph.inputs.remove(value)
-    for value in graph.initializers.values():
-        _read_weights(value)
+    read_weights(graph)
     graph.sort()
     _name_nodes(graph)
     return model
@@ -88,6 +90,11 @@ def _convert_old(proto: onnx.ModelProto, label: str, opset: int) -> onnx.ModelPr
             f"{label} uses opset {opset}, and onnx cannot convert it to {_OLDEST_OPSET}.",
             f"Export the model at opset {_OLDEST_OPSET} or later.",
         ) from None
+
+
+def read_weights(graph: ir.Graph) -> None:
+    for value in graph.initializers.values():
+        _read_weights(value)
 
 
 def _read_weights(value: ir.Value) -> None:
@@ -131,7 +138,9 @@ def _forget_types(graph: ir.Graph) -> None:
     """Recorded shapes are often stale, or hold for other input sizes."""
     for node in graph.all_nodes():
         for value in node.outputs:
-            value.type = value.shape = None
+            value.shape = None
+            if not value.is_graph_output() or value.dtype in _HALF:
+                value.type = None
 
 
 def _widen_half_floats(graph: ir.Graph) -> None:

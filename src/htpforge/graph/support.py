@@ -1,93 +1,47 @@
-"""Ops that no later stage could do anything with, reported together."""
+"""The nodes that HTP cannot run, and the one error that names them all."""
 
-from collections.abc import Callable, Collection, Iterable
-
-import onnx_ir as ir
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from htpforge.errors import UserError, some
-from htpforge.graph.evaluate import schema
-from htpforge.graph.values import OPSET, optional, scalar
 
-CUT_BEFORE = "Cut the graph before it with `outputs`, and run the rest in the app."
-_DYNAMIC_QUANTIZATION = {
-    "ConvInteger",
-    "DynamicQuantizeLSTM",
-    "DynamicQuantizeLinear",
-    "DynamicQuantizeMatMul",
-    "MatMulInteger",
-    "MatMulIntegerToFloat",
-    "QAttention",
-    "QEmbedLayerNormalization",
-}
-_BLOCK_QUANTIZATION = {"GatherBlockQuantized", "MatMulBnb4", "MatMulNBits"}
-_RANDOM = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
-_FROM_FLOAT = "Start from the float model and let calibrate quantize it, or quantize it statically (QDQ)."
+CONTROL_FLOW = "it is control flow, which HTP cannot run"
+DATA_DEPENDENT = "the size of its output depends on the data, and HTP needs fixed shapes"
+RANDOM = "it draws random numbers, which a context binary cannot do"
+LISTS = "it passes on lists or optional values, and HTP takes only tensors"
+UNKNOWN = "this op is unknown to htpforge"
 
 
-def refuse_unknown(graph: ir.Graph, opset: int, readable: Collection[tuple[str, str]]) -> None:
-    """Refuse ops outside ONNX's default domain, other than the `readable` (domain, op type) pairs."""
-
-    def unknown(node: ir.Node) -> bool:
-        if (node.domain, node.op_type) in readable:
-            return False
-        return bool(node.domain) or not (schema(node.op_type, opset) or schema(node.op_type, OPSET))
-
-    nodes = list(graph.all_nodes())
-    _refuse(
-        nodes,
-        lambda node: node.op_type in _DYNAMIC_QUANTIZATION,
-        "the model uses dynamic quantization or bare integer products, but HTP needs a fixed encoding for "
-        "every tensor",
-        _FROM_FLOAT,
-    )
-    _refuse(
-        nodes,
-        lambda node: node.op_type in _BLOCK_QUANTIZATION,
-        "the model has block-quantized weights, which are not supported",
-        _FROM_FLOAT,
-    )
-    _refuse(
-        nodes,
-        unknown,
-        f"the model has unknown ops, which are not in ONNX opset {opset}",
-        "Export it with standard ops only (not after ONNX Runtime's optimizer), or cut the graph before them "
-        "with `outputs`.",
-    )
+class Blocker(NamedTuple):
+    op: str
+    node: str
+    why: str
 
 
-def is_random(node: ir.Node) -> bool:
-    training = node.op_type == "Dropout" and bool(scalar(optional(node, 2)))
-    return training or node.op_type in _RANDOM
+def listing(blockers: Iterable[Blocker]) -> list[str]:
+    grouped: dict[tuple[str, str], list[str]] = {}
+    for op, node, why in blockers:
+        grouped.setdefault((op, why), []).append(node)
+    return [f"  {op}: {some(nodes)} ({why})" for (op, why), nodes in grouped.items()]
 
 
-def refuse_unrunnable(graph: ir.Graph) -> None:
-    """Refuse what is left, once constants are folded, that a compiled graph cannot do."""
-    nodes = list(graph)
-    _refuse(
-        nodes,
-        is_random,
-        "the model draws random numbers, which a context binary cannot do",
-        "Export it with the noise as an input, or cut the graph before these nodes with `outputs`.",
-    )
-    _refuse(
-        nodes,
-        lambda node: any(not isinstance(v.type, ir.TensorType) for v in node.outputs if v.uses()),
-        "the model passes on lists or optional values, and HTP takes only tensors",
-        CUT_BEFORE,
-    )
-
-
-def _refuse(nodes: Iterable[ir.Node], test: Callable[[ir.Node], bool], problem: str, fix: str) -> None:
-    found: dict[str, list[str]] = {}
-    for node in filter(test, nodes):
-        found.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(str(node.name))
-    lines = [f"  {op_type}: {some(names)}" for op_type, names in found.items()]
-    if lines:
-        raise UserError("\n".join([f"{problem}:", *lines]), fix)
+def refusal(
+    blockers: Sequence[Blocker], cut: Sequence[str], share: float, switches: Mapping[str, str]
+) -> UserError:
+    """`cut` leaves `share` of the arithmetic on HTP. `switches` are inputs that decide an If, and that If."""
+    fixes = [
+        f"Input {name} decides {node}. If it is always the same, pin it: `values: {{{name}: ...}}` on simplify."
+        for name, node in switches.items()
+    ]
+    if all(blocker.why != UNKNOWN for blocker in blockers):
+        fixes.append("Set `cpu_fallback: true` on simplify, to run these on the CPU and the rest on HTP.")
+    else:
+        fixes.append("Export the model with standard ops only.")
+    if cut:
+        fixes.append(
+            f"Or cut the graph with `outputs`, and do the rest in the app. The best cut keeps {share:.0%} of the "
+            f"arithmetic:\n  outputs: {json.dumps(list(cut), ensure_ascii=False)}"
+        )
+    count = f"{len(blockers)} node{'s' * (len(blockers) > 1)}"
+    return UserError("\n".join([f"{count} cannot run on HTP:", *listing(blockers)]), "\n".join(fixes))

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from htpforge.model.ops import RANDOM
+
 OPSET = 21
 IR_VERSION = 10
 
@@ -55,6 +57,24 @@ def optional(node: ir.Node, index: int) -> ir.Value | None:
 def operands(node: ir.Node) -> list[ir.Value]:
     """The inputs that are present."""
     return [value for value in node.inputs if value is not None]
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a loop."""
+    return [found.value for found in node.attributes.values() if found.type == ir.AttributeType.GRAPH]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its bodies take from outside."""
+    found = operands(node)
+    for body in bodies(node):
+        own = {*body.inputs, *body.initializers.values(), *(value for each in body for value in each.outputs)}
+        found += [value for each in body for value in reads(each) if value not in own]
+    return list(dict.fromkeys(found))
+
+
+def is_static(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
 
 
 def first(node: ir.Node) -> ir.Value:
@@ -117,6 +137,11 @@ def reduced_axes(node: ir.Node) -> list[int]:
 
 def permutation(node: ir.Node) -> list[int]:
     return list(attribute(node, "perm", range(rank(first(node)) - 1, -1, -1)))
+
+
+def is_random(node: ir.Node) -> bool:
+    training = node.op_type == "Dropout" and bool(scalar(optional(node, 2)))
+    return training or node.op_type in RANDOM
 
 
 def describe(node: ir.Node) -> str:

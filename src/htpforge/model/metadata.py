@@ -12,3 +12,6 @@ RECIPE = "htpforge.recipe"
 INFERENCE_YML = "paddle.inference_yml"
 """The text of the file that came with a Paddle model."""
 MOST_CONFIG_BYTES = 2 << 20
+
+PLACEMENT = "htpforge.placement"
+"""On a model of which some nodes stay on the CPU: see `regions.Placement`."""

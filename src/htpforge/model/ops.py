@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 QDQ = QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+RANDOM = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
 
 
 class Kind(Enum):

@@ -53,7 +53,7 @@ class StaticModel:
     copies: dict[str, str] = field(default_factory=dict)  # a shared constant's copy -> its own name
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "StaticModel":
+    def of(cls, model: onnx.ModelProto, *, infer: bool = True) -> "StaticModel":
         graph, nodes = model.graph, []
         constants = {tensor.name: to_array(tensor) for tensor in graph.initializer}
         for node in map(_node, graph.node):
@@ -62,7 +62,7 @@ class StaticModel:
             else:
                 nodes.append(node)
         types = _types(graph)
-        if any(name and name not in types for node in nodes for name in node.outputs):
+        if infer and any(name and name not in types for node in nodes for name in node.outputs):
             types = _types(onnx.shape_inference.infer_shapes(model, data_prop=True).graph)
         return cls(
             nodes,
@@ -192,7 +192,11 @@ def _types(graph: onnx.GraphProto) -> dict[str, TensorType]:
     for info in (*graph.value_info, *graph.output, *graph.input):
         tensor = info.type.tensor_type
         dims = tensor.shape.dim
-        if tensor.HasField("shape") and all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims):
+        if (
+            tensor.elem_type
+            and tensor.HasField("shape")
+            and all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims)
+        ):
             dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
             types[info.name] = TensorType(dtype, tuple(dim.dim_value for dim in dims))
     return types

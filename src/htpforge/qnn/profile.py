@@ -1,6 +1,7 @@
 """profile.json: a binary's estimated latency and its memory, and whether they are within the limits."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +67,21 @@ def describe(binary: Path, info: Info, estimates: Sequence[Estimate], sdk: str |
     }
 
 
+def _by_model(graphs: Sequence[Profile]) -> Iterator[Profile]:
+    """The regions of one model run one after the other."""
+    for _, run in groupby(graphs, lambda graph: (graph["axes"], graph["name"].startswith("token_ar"))):
+        own = list(run)
+        total = round(sum(graph["latency_ms"] for graph in own), 4)
+        yield own[0] | {"name": " + ".join(graph["name"] for graph in own), "latency_ms": total}
+
+
 def _megabytes(count: int) -> float:
     return round(count / 1e6, 6)
 
 
 def excesses(profile: Profile, limits: Mapping[str, Any], *, is_tuned: bool) -> Iterator[tuple[str, str]]:
     """Each limit that is passed, and what to try."""
-    for graph in profile["graphs"]:
+    for graph in _by_model(profile["graphs"]):
         if graph["latency_ms"] > (limit := limits.get("max_latency_ms", graph["latency_ms"])):
             yield (
                 f"graph {graph['name']} takes {in_words(graph)}, above max_latency_ms: {limit:g}.",

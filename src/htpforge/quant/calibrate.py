@@ -9,6 +9,7 @@ import onnx
 from htpforge.api import OptionError, Progress, no_progress
 from htpforge.errors import UserError
 from htpforge.model.metadata import RECIPE
+from htpforge.model.regions import Placement
 from htpforge.model.static import StaticModel
 from htpforge.qnn.socs import find_soc
 from htpforge.quant.core.ranges import Measured
@@ -19,6 +20,7 @@ from htpforge.quant.formats.export import to_qdq
 from htpforge.quant.formats.given import with_encodings
 from htpforge.quant.formats.qdq import is_quantized, read_grids
 from htpforge.quant.improve.equalize import Prepared
+from htpforge.quant.regions import by_region
 from htpforge.quant.search.recipes import Calibrator, Quantized
 from htpforge.samples.store import Split
 
@@ -26,9 +28,31 @@ if TYPE_CHECKING:
     from htpforge.evaluation.evaluate import Evaluation
 
 
-def calibrate(
+def calibrate(model: onnx.ModelProto, calibration: Split | None, **options: Any) -> onnx.ModelProto:
+    """The options are those of the `calibrate` stage. A float tensor with no Q and DQ is fp16 on HTP."""
+    if not Placement.of(model):
+        return _calibrate(model, calibration, **options)
+    if options.get("evaluation"):
+        raise OptionError(
+            "task",
+            "precision: auto cannot aim at a task for a model with nodes on the CPU.",
+            "Give `target_sqnr_db`, which each graph's outputs then reach, and keep `task` on verify.",
+        )
+    whole = StaticModel.of(model, infer=False)
+    _check_source(whole, options.get("precision", "w8a16"))
+    with_overrides(whole, Scheme(FP16), options.get("overrides") or {})  # Each name must match somewhere.
+
+    def one(piece: onnx.ModelProto, samples: Split | None) -> onnx.ModelProto:
+        is_left = options.get("precision") == "keep" and not is_quantized(StaticModel.of(piece))
+        return piece if is_left else _calibrate(piece, samples, whole, **options)
+
+    return by_region(model, calibration, one)
+
+
+def _calibrate(
     model: onnx.ModelProto,
     calibration: Split | None,
+    whole: StaticModel | None = None,
     *,
     precision: str = "w8a16",
     recipe: str = "accurate",
@@ -42,21 +66,21 @@ def calibrate(
     soc: str = DEFAULT_SOC.name,
     progress: Progress = no_progress,
 ) -> onnx.ModelProto:
-    """The options are those of the `calibrate` stage. A float tensor with no Q and DQ is fp16 on HTP."""
+    """`whole` is the model that this one is a part of. Overrides and encodings may name its other tensors."""
     net = read_model(model)
     _check_source(net, precision)
     if precision == "keep":
         from htpforge.quant.formats.completion import completed
 
-        if (whole := completed(net)) is None:
+        if (complete := completed(net)) is None:
             return model
-        (kept := whole.to_onnx()).metadata_props.extend(model.metadata_props)
+        (kept := complete.to_onnx()).metadata_props.extend(model.metadata_props)
         return kept
     default = PRECISIONS["w8a8" if precision == "auto" else precision]
     scheme = Scheme(default, weight_scheme == "per_channel", soc=find_soc(soc))
     if encodings:
-        scheme = with_encodings(net, scheme, encodings)
-    scheme = with_overrides(net, scheme, overrides or {})
+        scheme = with_encodings(net, scheme, encodings, whole)
+    scheme = with_overrides(net, scheme, overrides or {}, must_match=whole is None)
     if all(scheme.of(node) == FP16 for node in net.nodes):
         return model
     _check_float32(net)

@@ -123,9 +123,19 @@ def _require_passed(binary: Verified) -> None:
         )
 
 
-def _entry(binary: Verified) -> dict[str, Any]:
-    measured = {graph["name"]: graph for graph in binary.accuracy["graphs"]}
+def by_graph(accuracy: Mapping[str, Any]) -> dict[str, Any]:
+    """accuracy.json's entries by the binary's graphs. A region has that of its whole model."""
     return {
+        name: entry
+        for entry in accuracy["graphs"]
+        for name in entry.get("placement", {}).get("graphs", [entry["name"]])
+    }
+
+
+def _entry(binary: Verified) -> dict[str, Any]:
+    measured = by_graph(binary.accuracy)
+    return {
+        **({"placement": binary.info["placement"]} if "placement" in binary.info else {}),
         "stage": binary.stage,
         "variant": binary.variant,
         "axes": dict(binary.axes),
@@ -152,7 +162,7 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
             "thresholds": binary.accuracy["thresholds"],
             "samples": measured["samples"],
             "outputs": [
-                {key: output[key] for key in (*scores, "parts") if key in output}
+                {key: output[key] for key in (*scores, "parts", "paired_rows") if key in output}
                 for output in measured["outputs"]
             ],
             "metric": measured["metric"],

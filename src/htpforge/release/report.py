@@ -6,9 +6,10 @@ from typing import Any
 
 import jinja2
 
+from htpforge.model.placement import cpu_lines, where_it_runs
 from htpforge.qnn.latency import basis
 from htpforge.release import drawings, provenance, wording
-from htpforge.release.bundle import Manifest
+from htpforge.release.bundle import Manifest, by_graph
 from htpforge.release.tradeoffs import plot_tradeoffs
 
 _SHOWN_LAYERS = 5
@@ -18,9 +19,10 @@ def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -
     """`accuracies` has the accuracy.json of each of the manifest's binaries."""
     rows = []
     for binary, accuracy in zip(manifest["binaries"], accuracies, strict=True):
-        measured = {graph["name"]: graph for graph in accuracy["graphs"]}
+        measured = by_graph(accuracy)
         for graph in binary["graphs"]:
             label = f"{wording.label(binary)} {'-'.join(graph['axes'].values())}".strip()
+            label += f" {graph['name']}" * ([g["axes"] for g in binary["graphs"]].count(graph["axes"]) > 1)
             rows.append(
                 {"label": label, "binary": binary, "graph": graph, "measured": measured[graph["name"]]}
             )
@@ -29,8 +31,10 @@ def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -
         manifest=manifest,
         rows=rows,
         sections=_sections(rows),
-        tradeoffs=list(plot_tradeoffs(rows)),
+        tradeoffs=list(plot_tradeoffs([] if any("placement" in row["binary"] for row in rows) else rows)),
         basis=basis,
+        where_it_runs=where_it_runs,
+        cpu_lines=cpu_lines,
         stages=drawings.draw_stages(provenance.tasks_in(manifest)),
         box_height=drawings.BOX_HEIGHT,
         warnings=provenance.warnings_in(manifest),

@@ -1,6 +1,7 @@
 """What a new pipeline must know of a model: its format, its inputs, and sizes for their free dimensions."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,19 @@ def _read_onnx(path: Path) -> Model:
     if config.is_file():
         return Model(False, inputs, file, config, config.read_bytes(), model)
     return Model(False, inputs, file, onnx=model)
+
+
+def parse_shapes(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Shape]:
+    """The values of --shape."""
+    shapes = {}
+    for word in words:
+        name, _, sizes = word.rpartition("=")
+        if not re.fullmatch(r"\[?[0-9]+([x,] ?[0-9]+)*\]?", sizes) or (not name and len(inputs) != 1):
+            raise UserError(
+                f"--shape {word} cannot be read.", f"Write it like --shape {inputs[0]}=1x3x48x320."
+            )
+        shapes[name or inputs[0]] = [int(size) for size in re.findall(r"[0-9]+", sizes)]
+    return shapes
 
 
 def choose_shapes(model: Model, given: Mapping[str, Shape], sampled: Mapping[str, Shape]) -> dict[str, Shape]:

@@ -13,18 +13,23 @@ from htpforge.errors import BuildWarning, UserError
 from htpforge.evaluation.evaluate import Evaluation
 from htpforge.model.io import load
 from htpforge.model.metadata import SIMPLIFIED
+from htpforge.model.regions import pieces
 from htpforge.model.static import StaticModel
+from htpforge.qnn.compile.context import models_in
 from htpforge.quant.measure.diagnose import layer_errors
 from htpforge.quant.measure.parts import find_parts
+from htpforge.quant.regions import with_samples
 from htpforge.runners.base import Runner
 from htpforge.samples.inputs import model_inputs
 from htpforge.samples.store import SampleSet, Split, read_samples
 from htpforge.sources.receipt import sha256_of
 from htpforge.verify.compare import agree, compare
 from htpforge.verify.metrics import DB_LIMIT
+from htpforge.verify.pairing import picked_outputs
 
 FORMAT_VERSION = 1
 _DIAGNOSED_SAMPLES = 4
+_PLACEMENT = "graphs", "shares", "htp_share", "cpu"
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ def measure(
 ) -> dict[str, Any]:
     """Each graph in `info` (context.json). `options` are the verify stage's."""
     graphs = []
-    for graph in info["graphs"]:
+    for graph in models_in(info):
         reference = reference_for(graph["axes"])
         model = load(reference.model)
         _check_interface(graph, model)
@@ -63,7 +68,8 @@ def measure(
                 "On the samples stage, raise `holdout_fraction` or add a `holdout` input.",
             )
         bgr = (samples.preprocess or {}).get("color") == "BGR"
-        parts = find_parts(StaticModel.of(model), samples.calibration or used)
+        is_split = "cpu" in graph
+        parts = {} if is_split else find_parts(StaticModel.of(model), samples.calibration or used)
         source = _source_of(reference, model, used)
         quantized = load(reference.quantized) if reference.quantized else None
         entry = {
@@ -77,6 +83,7 @@ def measure(
             },
             "preprocess": samples.preprocess,
             "reference": "source" if source else "static",
+            **({"placement": {key: graph[key] for key in _PLACEMENT}} if is_split else {}),
             **compare(
                 runner,
                 graph["name"],
@@ -86,6 +93,7 @@ def measure(
                 metric=options.get("metric"),
                 evaluation=reference.evaluation(options, model, samples, "holdout"),
                 bgr=bgr,
+                picked=picked_outputs(model) if is_split else None,
                 progress=progress,
             ),
             "layers": _layers(model, quantized, samples, info["arch"]),
@@ -153,5 +161,10 @@ def _layers(
         return value if isinstance(value, str) else round(max(-DB_LIMIT, min(DB_LIMIT, float(value))), 1)
 
     few = samples.calibration.spread(_DIAGNOSED_SAMPLES)
-    found = layer_errors(model, quantized, few, int(arch.removeprefix("v")) if arch else None)
-    return [{key: plain(value) for key, value in asdict(layer).items()} for layer in found]
+    return [
+        {key: plain(value) for key, value in asdict(layer).items()}
+        for (exact, reaching), rough in zip(with_samples(model, few), pieces(quantized), strict=True)
+        for layer in layer_errors(
+            exact, rough, reaching or few, int(arch.removeprefix("v")) if arch else None
+        )
+    ]

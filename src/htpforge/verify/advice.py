@@ -59,6 +59,9 @@ def advise(
     for layer in ranked[:_SHOWN_LAYERS]:
         cause = _cause(layer)
         yield f"  {layer['node']} ({layer['op_type']}): {layer[f'{cause}_db']:.1f} dB from its {cause}"
+    if "placement" in graph:
+        yield "On calibrate, widen those in `overrides`. No change is simulated for a model with nodes on the CPU."
+        return
     yield from _simulated_changes(graph, ranked, reference, options, soc, progress)
     if layers[-1]["cumulative_db"] > min(o["sqnr_db"] for o in graph["outputs"]) + _SIMULATION_GAP_DB:
         yield "The calibration samples do much better than the held-out ones, so they may lack variety."

@@ -21,6 +21,7 @@ from htpforge.samples.store import Split
 from htpforge.verify import previews
 from htpforge.verify.answers import describe_task
 from htpforge.verify.metrics import DB_LIMIT, Score, score
+from htpforge.verify.pairing import paired
 
 Metric = Callable[[Feed, Feed], float]
 _SHOWN_SAMPLES = 3
@@ -34,6 +35,7 @@ class _Result:
     expected: Feed
     actual: Feed
     scores: Mapping[str, Score]
+    rows: Mapping[str, tuple[int, int]]  # see `paired`
 
     @property
     def sqnr_db(self) -> float:
@@ -50,6 +52,7 @@ def compare(
     metric: Metric | None = None,
     evaluation: Evaluation | None = None,
     bgr: bool = False,
+    picked: Mapping[str, int] | None = None,
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
     """The `outputs`, `metric`, `task` and `worst_samples` of a graph's entry in accuracy.json."""
@@ -58,7 +61,10 @@ def compare(
     measured: list[float] = []
     worst: list[_Result] = []
     cases: list[Case] = []
-    for result in _run(runner, graph, model, samples):
+    rows = {name: np.zeros(2, int) for name in picked or ()}
+    for result in _run(runner, graph, model, samples, picked or {}):
+        for name, counts in result.rows.items():
+            rows[name] += counts
         source = samples.sources[result.index]
         if evaluation:
             cases += evaluation.cases(result.index, source, result.feed, result.expected, result.actual)
@@ -78,6 +84,7 @@ def compare(
                 if name in by_part
                 else {}
             )
+            | ({"paired_rows": rows[name].tolist()} if name in rows else {})
             for name, values in worst[0].expected.items()
         ],
         "metric": {"name": function_name(metric), "value": round(float(np.mean(measured)), 6)}
@@ -98,14 +105,17 @@ def agree(one: onnx.ModelProto, other: onnx.ModelProto, samples: Split) -> bool:
         return False
 
 
-def _run(runner: Runner, graph: str, model: onnx.ModelProto, samples: Split) -> Iterator[_Result]:
+def _run(
+    runner: Runner, graph: str, model: onnx.ModelProto, samples: Split, picked: Mapping[str, int]
+) -> Iterator[_Result]:
     session, names = cpu_session(model), [output.name for output in model.graph.output]
     results, unused = runner.run(graph, samples), unused_inputs(model, samples.input_names)
     for index, feed in enumerate(samples):
         expected = dict(zip(names, _run_float(session, feed | unused, samples.sources[index]), strict=True))
         actual = next(results)
-        scores = {name: score(expected[name], actual[name]) for name in names}
-        yield _Result(index, feed, expected, actual, scores)
+        wanted, got, rows = paired(expected, actual, picked)
+        scores = {name: score(wanted[name], got[name]) for name in names}
+        yield _Result(index, feed, expected, actual, scores, rows)
 
 
 def _run_float(session: Session, feed: Feed, source: str) -> list[np.ndarray]:

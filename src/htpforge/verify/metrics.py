@@ -47,7 +47,7 @@ def decisions(values: np.ndarray) -> np.ndarray | None:
     if values.dtype.kind != "f":
         return values
     axis = 1 if values.ndim > 3 else -1
-    return values.argmax(axis) if values.ndim and values.shape[axis] > 1 else None
+    return values.argmax(axis) if values.ndim and values.size and values.shape[axis] > 1 else None
 
 
 def score(expected: np.ndarray, actual: np.ndarray) -> Score:

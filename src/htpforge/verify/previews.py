@@ -49,7 +49,7 @@ def summary(values: np.ndarray) -> str:
     squeezed = np.atleast_1d(values.squeeze())
     if values.dtype.kind == "f" and squeezed.ndim == 1 and squeezed.size > 1:
         return ", ".join(f"#{i}: {squeezed[i]:.3g}" for i in np.argsort(-squeezed, kind="stable")[:3])
-    if values.dtype.kind == "f" and squeezed.ndim == 2:
+    if values.dtype.kind == "f" and squeezed.ndim == 2 and squeezed.size:
         return "top-1: " + _first(squeezed.argmax(-1), 48, ".0f")
     return _first(squeezed.ravel(), 8, ".3g" if values.dtype.kind == "f" else ".0f")
 

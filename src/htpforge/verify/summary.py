@@ -26,6 +26,8 @@ def lines(graph: Entry, ran_on: str) -> Iterator[str]:
     for output in graph["outputs"]:
         top1 = "" if output["top1_agreement"] is None else f", top-1 {output['top1_agreement']:.1%}"
         yield f"  {output['name']}: {output['sqnr_db']:.1f} dB, cosine {output['cosine']:.5f}{top1}"
+        if "paired_rows" in output:
+            yield "    over the {} of {} rows that both have".format(*output["paired_rows"])
         yield from (f"    {part['name']}: {part['sqnr_db']:.1f} dB" for part in output.get("parts", ()))
     if graph["metric"]:
         yield f"  {graph['metric']['name']}: {graph['metric']['value']:.4g}"

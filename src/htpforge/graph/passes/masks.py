@@ -169,7 +169,7 @@ def _from_flags(g: Editor, value: ir.Value, factor: float) -> Masked | None:
                 *(levels if scalar(x) is None else scalar(x) for x in operands(node))
             )
         levels = levels * factor
-    if not (levels.max() == 0 and levels.min() <= _HUGE) or (inputs and not g.may_take_flags):
+    if not (levels.max() == 0 and levels.min() <= _HUGE) or not inputs <= g.may_be_flags:
         return None
     g.flags |= inputs
     return Masked(None, [_added(value if levels[1] else g.op("Sub", float32(1), value), levels.min())])

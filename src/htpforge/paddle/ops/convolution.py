@@ -162,3 +162,24 @@ def unfold(
 
     patches = [unsqueeze(g, patch, [2]) for row in taps(x, 0) for patch in taps(row, 1)]
     return reshape(g, g.op("Concat", *patches, axis=2), [0, sizes_of(g, x)[1] * len(patches), -1])
+
+
+@converts("deformable_conv")
+def deformable_conv(
+    g: Builder,
+    x: Value,
+    offset: Value,
+    weight: Value,
+    mask: Value | None = None,
+    *,
+    strides: Sequence[int] | None = None,
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] | None = None,
+    deformable_groups: int = 1,
+    groups: int = 1,
+) -> Value:
+    """With or without a mask. It needs opset 19."""
+    steps = {"strides": per_axis(strides, 2, "strides"), "dilations": per_axis(dilations, 2, "dilations")}
+    shape = [x.shape[0], weight.shape[0], *offset.shape[2:]]
+    options = {"pads": list(paddings) * 2, "group": groups, "offset_group": deformable_groups, **steps}
+    return g.op("DeformConv", x, weight, offset, None, mask, shape=shape, **options)

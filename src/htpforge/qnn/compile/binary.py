@@ -14,7 +14,7 @@ from htpforge.qnn.compile.context import Info, attach_sources, confirm_target, d
 from htpforge.qnn.compile.ort_backend import compile_with_ort
 from htpforge.qnn.compile.search import ranked
 from htpforge.qnn.compile.target import check_release, targets_of, weights_beside
-from htpforge.qnn.formats.files import read_graph
+from htpforge.qnn.formats.files import read_further, read_graph
 from htpforge.qnn.formats.weights import identifiers
 from htpforge.qnn.graph import Graph, Source
 from htpforge.qnn.sdk.process import Worker
@@ -37,7 +37,7 @@ def build_fastest(artifacts: Sequence[Artifact], options: Options, progress: Pro
 
 
 def read_graphs(artifacts: Sequence[Artifact], backend: str) -> Sequence[Graph | Path]:
-    return [_only(artifacts)] if backend == "ort" else _graphs(artifacts)
+    return [_only(artifacts)] if backend == "ort" else [graph for graph, _ in _graphs(artifacts)]
 
 
 def build_binary(artifacts: Sequence[Artifact], options: Options, target: Target) -> tuple[bytes, Info]:
@@ -46,7 +46,8 @@ def build_binary(artifacts: Sequence[Artifact], options: Options, target: Target
     is_ort = options["backend"] == "ort"
     with Worker(options.get("sdk")) as worker, ThreadPoolExecutor(1) as aside:
         release = aside.submit(worker.release)  # The libraries load while the graphs are read.
-        graphs = [] if is_ort else _graphs(artifacts)
+        owned = [] if is_ort else _graphs(artifacts)
+        graphs, owners = [graph for graph, _ in owned], [owner for _, owner in owned] or artifacts
         check_release(options, release.result())
         if is_ort:
             binary, name, ports = compile_with_ort(
@@ -59,7 +60,7 @@ def build_binary(artifacts: Sequence[Artifact], options: Options, target: Target
         info = describe_binary(worker, binary, "What the compiler gave")
     confirm_target(info, target)
     entries = {entry["name"]: entry for entry in info["graphs"]}
-    for name, artifact in zip(sources, artifacts, strict=True):
+    for name, artifact in zip(sources, owners, strict=True):
         attach_sources(entries[name], sources[name])
         entries[name]["axes"] = dict(artifact.axes)
     return binary, {**info, "backend": options["backend"], "graphs": [entries[name] for name in sources]}
@@ -75,11 +76,13 @@ def _only(models: Sequence[Artifact]) -> Path:
     return models[0].path
 
 
-def _graphs(artifacts: Sequence[Artifact]) -> list[Graph]:
+def _graphs(artifacts: Sequence[Artifact]) -> list[tuple[Graph, Artifact]]:
     """A suffix tells gathered ones apart: `_320` for the variant 320."""
     suffixes, graphs = identifiers(f"_{artifact.variant}" for artifact in artifacts if artifact.variant), []
     for artifact in artifacts:
         net = artifact.files.get("net", artifact.path)
-        graph = read_graph(net, artifact.files.get("weights") or weights_beside(net))
-        graphs.append(replace(graph, name=graph.name + suffixes.get(f"_{artifact.variant}", "")))
+        found = [read_graph(net, artifact.files.get("weights") or weights_beside(net))]
+        found += read_further(artifact.files["more"]) if "more" in artifact.files else []
+        suffix = suffixes.get(f"_{artifact.variant}", "")
+        graphs += [(replace(graph, name=graph.name + suffix), artifact) for graph in found]
     return graphs

@@ -133,9 +133,16 @@ def info_for(path: Path, sdk: str | Path | None = None) -> Info:
         return describe_binary(worker, binary, str(path))
 
 
-def find_graph(info: Info, name: str | None) -> Info:
+def models_in(info: Mapping[str, Any]) -> list[Info]:
+    """What the float models are held to: each graph, or the whole model that it is a region of."""
+    wholes = {name: whole for whole in info.get("placement", ()) for name in whole["graphs"]}
+    models = [wholes.get(graph["name"], graph) for graph in info["graphs"]]
+    return list({model["name"]: model for model in models}.values())
+
+
+def find_graph(info: Info, name: str | None, *, whole: bool = False) -> Info:
     """By its name or its variant's. With one graph, the name may be left out."""
-    graphs = info["graphs"]
+    graphs = models_in(info) if whole else info["graphs"]
     if name is None and len(graphs) == 1:
         return graphs[0]
     matches = [graph for graph in graphs if graph["name"] == name]

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from htpforge.model.placement import cpu_lines, where_it_runs
 from htpforge.qnn.compile.context import Info
 from htpforge.qnn.graph import Graph, Node, Role, Scalar, Tensor
 
@@ -30,6 +31,12 @@ def context_lines(info: Info) -> list[str]:
         axes = "".join(f", {axis} = {value}" for axis, value in graph["axes"].items())
         rows = [_port_row(side, port) for side in ("input", "output") for port in graph[f"{side}s"]]
         lines += ["", f"Graph {_name(graph['name'])}{axes}", *(f"  {line}" for line in aligned(rows))]
+    for whole in info.get("placement", ()):
+        lines += [
+            "",
+            f"{_name(whole['wrapper'])}: {where_it_runs(whole)}",
+            *(f"  {x}" for x in cpu_lines(whole)),
+        ]
     return lines
 
 

@@ -22,6 +22,12 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
         for task in upstream:
             if task.uses == "calibrate":
                 _check_precision(soc, task)
+    if options["backend"] == "ort" and any(task.options.get("cpu_fallback") is True for task in upstream):
+        raise OptionError(
+            "backend",
+            "backend: ort compiles a model as one graph, but simplify has cpu_fallback: true.",
+            "Use backend: native, or remove cpu_fallback.",
+        )
     arch = str(checked.pop("arch", soc.arch)).lower().removeprefix("v")
     if arch != str(soc.arch):
         raise OptionError(

@@ -1,5 +1,7 @@
 """model_ctx.onnx: the model with which stock ONNX Runtime runs one graph of a context binary."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,20 +9,50 @@ import onnx
 from onnx import helper, numpy_helper
 
 from htpforge.errors import UserError
+from htpforge.model.regions import Placement, substituted
 from htpforge.qnn.compile.context import Info
 
 OPSET, IR_VERSION = 21, 10
 
 
-def wrap(info: Info, graph: Info, binary: str | bytes) -> onnx.ModelProto:
-    """It has the float model's inputs and outputs. `binary` is a path from its folder, or bytes to embed."""
+def wrap_whole(
+    info: Info, graphs: Sequence[Info], host: onnx.ModelProto, binary: str
+) -> tuple[onnx.ModelProto, Info]:
+    """The wrapper of a model with nodes on the CPU, and its entry for context.json's `placement`."""
+    placement = Placement.of(host)
+    assert placement
+    whole = substituted(host, [wrap(info, graph, binary, is_main=graph is graphs[0]) for graph in graphs])
+    whole.ClearField("metadata_props")
+
+    def port(value: onnx.ValueInfoProto) -> Info:
+        tensor = value.type.tensor_type
+        shape = [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else None
+        source = {"name": value.name, "dtype": dtype, "shape": shape, "permutation": list(range(len(shape)))}
+        return {"source": source}
+
+    name = graphs[0]["name"] if len(graphs) == 1 else re.sub(r"_0(?=_|$)", "", graphs[0]["name"], count=1)
+    ends = {"inputs": list(map(port, whole.graph.input)), "outputs": list(map(port, whole.graph.output))}
+    return whole, {
+        "name": name,
+        "axes": graphs[0]["axes"],
+        **placement.entry([g["name"] for g in graphs]),
+        **ends,
+    }
+
+
+def wrap(info: Info, graph: Info, binary: str | bytes, *, is_main: bool = True) -> onnx.ModelProto:
+    """It has the float model's inputs and outputs. `binary` is a path from its folder, or bytes to embed.
+
+    Of several graphs in one model, the main one loads the binary for all.
+    """
     builder = _Builder(graph)
     inputs = [builder.enter(port) for port in graph["inputs"]]
     position = len(builder.nodes)
     outputs = [builder.leave(port) for port in graph["outputs"]]
     attributes: dict[str, Any] = {
         "source": "Qnn",
-        "main_context": 1,
+        "main_context": int(is_main),
         "embed_mode": int(isinstance(binary, bytes)),
         "ep_cache_context": binary,
         "ep_sdk_version": info["qnn_build"],

@@ -95,6 +95,15 @@ def _shifted_after_a_transposed(around: _Around, node: Node, name: str) -> bool:
     return is_shift and around.made_by(name) == "TransposeConv2d"
 
 
+def _rows_into_squares(around: _Around, node: Node, name: str) -> bool:
+    """At rank 5, if the last two sizes are equal, the compiler mixes up a layer's rows and columns."""
+    shape, maker = around.tensors[node.outputs[0]].shape, around.maker(name)
+    while maker and _is_relu(maker):
+        maker = around.maker(maker.inputs[0])
+    is_product = maker is not None and maker.type in ("FullyConnected", "MatMul")
+    return node.type == "Reshape" and len(shape) == 5 and shape[3] == shape[4] and is_product
+
+
 def _padded_then_reduced(around: _Around, node: Node, name: str) -> bool:
     """After a Resize, the reduction would read other values than the padding."""
     return node.type.startswith("Reduce") and around.made_by(name) == "Pad"
@@ -149,6 +158,7 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _cut_then_padded,
     _padded_then_transposed,
     _padded_then_reduced,
+    _rows_into_squares,
     _shifted_after_a_transposed,
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,

@@ -9,7 +9,7 @@ from htpforge.graph.views import MAX_TENSOR_RANK, Run, Shape, View, inverse, tra
 from htpforge.model.static import Node, StaticModel
 from htpforge.qnn.graph import Role, Tensor
 from htpforge.qnn.lowering.draft import Draft
-from htpforge.qnn.lowering.formats import FP16, Format, Unsupported, plain_format
+from htpforge.qnn.lowering.formats import FP16, BeyondHalf, Format, Unsupported, plain_format
 from htpforge.qnn.lowering.layouts import MAX_RANK, Layout, axis_order, stored_shape
 from htpforge.qnn.lowering.values import Activation, Constant, Value, format_of
 from htpforge.qnn.lowering.wanted import shape_of, wanted_format
@@ -191,6 +191,6 @@ def _check_range(x: Constant, format: Format) -> None:
     if format == FP16:
         sizes = np.abs(x.values)
         if ((sizes > np.finfo(np.float16).max) & (sizes < AS_GOOD_AS_INFINITE)).any():
-            raise Unsupported(f"its constant '{x.name}' has values beyond fp16's 65504")
+            raise BeyondHalf(f"its constant '{x.name}' has values beyond fp16's 65504")
     elif not format.is_quantized and x.data.dtype.kind in "iu" and (format.store(x.data) != x.data).any():
         raise Unsupported(f"its constant '{x.name}' has values beyond int32")

@@ -13,6 +13,10 @@ class Unsupported(Exception):
     """A node that cannot be lowered. The message says why, as the end of a sentence about the node."""
 
 
+class BeyondHalf(Unsupported):
+    """It could be lowered if it were quantized."""
+
+
 @dataclass(frozen=True)
 class Format:
     """Fixed-point activations are always unsigned, as HTP prefers, and have one scale."""

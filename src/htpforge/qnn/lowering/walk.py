@@ -1,17 +1,23 @@
 """Lower a model node by node, and report all that cannot be lowered at once."""
 
+import json
+import re
 from collections import defaultdict
+from itertools import zip_longest
 
 import numpy as np
 import onnx
 
 from htpforge.errors import UserError, some
+from htpforge.graph.support import Blocker
+from htpforge.model.ops import QDQ, facts
+from htpforge.model.ops import Role as Use
 from htpforge.model.static import Node, StaticModel
-from htpforge.qnn.graph import Graph
+from htpforge.qnn.graph import Graph, Role, Tensor
 from htpforge.qnn.lowering import boundary
 from htpforge.qnn.lowering.barriers import with_barriers
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import Unsupported
+from htpforge.qnn.lowering.formats import BeyondHalf, Unsupported
 from htpforge.qnn.lowering.fusion import fuse_biases
 from htpforge.qnn.lowering.registry import LOWERINGS
 from htpforge.qnn.lowering.speedups.shifts import leave_to_convolutions
@@ -29,17 +35,52 @@ SPEEDUPS = {
     "Softmax": in_two_lines,
 }
 NO_LOWERING = "htpforge has no lowering for this op"
+Refused = tuple[str, str, Unsupported]
+"""An op and its node's name; or `input` or `output`, and the tensor's."""
 
 
-def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last") -> Graph:
-    """The QNN graph of a static model at opset 21, with or without QuantizeLinear and DequantizeLinear."""
+def lower(
+    model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last", io_names: str = "source"
+) -> Graph:
+    """The QNN graph of a static model, with or without QuantizeLinear and DequantizeLinear."""
     if io_layout not in IO_LAYOUTS:
         raise ValueError(f"io_layout is {io_layout!r}, not one of {IO_LAYOUTS}")
-    source = fuse_biases(StaticModel.of(model))
+    g, inputs, outputs, refused = _walk(StaticModel.of(model), io_layout)
+    if refused:
+        raise _refusal(model, refused)
+    for tensor in (*inputs, *outputs) if io_names == "distinct" else ():
+        side = "in" if tensor.role is Role.INPUT else "out"
+        tensor.name = g.draft.unique(f"{name}_{side}_{re.sub(r'[^A-Za-z0-9]+', '_', tensor.name).strip('_')}")
+    graph = g.draft.finish(name, inputs, outputs)
+    return with_barriers(rewritten(graph, g.draft, SPEEDUPS), g.draft.unique)
+
+
+def unlowerable(model: onnx.ModelProto) -> list[Blocker]:
+    """The nodes of a float or QDQ model that `calibrate` or `lower` would refuse."""
+    net = StaticModel.of(model)
+    found = []
+    for op, name, reason in _walk(net, "source")[3]:
+        if op == "input":
+            found += [Blocker(node.op, node.name, f"its input: {reason}") for node in net.readers[name]]
+        elif op == "output" and name in net.producer:
+            found.append(Blocker(net.producer[name].op, net.producer[name].name, f"its output: {reason}"))
+        elif not isinstance(reason, BeyondHalf):
+            found.append(Blocker(op, name, str(reason)))
+    for node in net.nodes:
+        operands = [
+            x for x, role in zip_longest(node.inputs, facts(node.op).roles) if x and role is not Use.SETTING
+        ]
+        if any(net.is_float_constant(x) and not np.isfinite(net.constants[x]).all() for x in operands):
+            found.append(Blocker(node.op, node.name, "it has a constant that is not finite"))
+    return list({blocker.node: blocker for blocker in found}.values())
+
+
+def _walk(model: StaticModel, io_layout: str) -> tuple[Builder, list[Tensor], list[Tensor], list[Refused]]:
+    source = fuse_biases(model)
     moved = boundary.channel_first(source) if io_layout == "channel_last" else set()
     g = Builder(source)
     values: dict[str, Value] = {key: Constant(key, _in_bytes(data)) for key, data in source.constants.items()}
-    refused: dict[tuple[str, str], list[str]] = defaultdict(list)
+    refused: list[Refused] = []
 
     inputs = []
     for key in source.inputs:
@@ -49,12 +90,12 @@ def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last")
             inputs.append(declared.tensor)
             values[key] = boundary.widened(g, declared)
         except Unsupported as reason:
-            refused["input", str(reason)].append(key)
+            refused.append(("input", key, reason))
     for g.step in source.nodes:
         try:
             values.update(_lower_step(g, values))
         except Unsupported as reason:
-            refused[g.step.op, str(reason)].append(g.step.name)
+            refused.append((g.step.op, g.step.name, reason))
             values.update(_stand_ins(g))
     outputs = []
     for key in dict.fromkeys(source.outputs):
@@ -63,11 +104,8 @@ def lower(model: onnx.ModelProto, *, name: str, io_layout: str = "channel_last")
             if key in values or not refused:
                 outputs.append(boundary.declare_output(g, key, values[key], key in moved))
         except Unsupported as reason:
-            refused["output", str(reason)].append(key)
-    if refused:
-        raise _refusal(refused)
-    graph = g.draft.finish(name, inputs, outputs)
-    return with_barriers(rewritten(graph, g.draft, SPEEDUPS), g.draft.unique)
+            refused.append(("output", key, reason))
+    return g, inputs, outputs, refused
 
 
 def _in_bytes(data: np.ndarray) -> np.ndarray:
@@ -108,13 +146,27 @@ def _stand_ins(g: Builder) -> dict[str, Value]:
     return values
 
 
-def _refusal(refused: dict[tuple[str, str], list[str]]) -> UserError:
-    count = sum(map(len, refused.values()))
-    lines = [f"{count} node{'s' * (count > 1)} cannot be lowered to QNN:"]
-    for (op, reason), names in refused.items():
-        lines.append(f"  {op} {some([repr(name) for name in names], NAMES_SHOWN)}: {reason}.")
+def _refusal(model: onnx.ModelProto, refused: list[Refused]) -> UserError:
+    from htpforge.graph.partition import Flow
+
+    grouped = defaultdict(list)
+    for op, name, reason in refused:
+        grouped[op, str(reason)].append(repr(name))
+    lines = [f"{len(refused)} node{'s' * (len(refused) > 1)} cannot be lowered to QNN:"]
+    lines += [f"  {op} {some(names, NAMES_SHOWN)}: {reason}." for (op, reason), names in grouped.items()]
+    flow = Flow(model)
+    best = flow.first_stretch(Blocker(op, name, "") for op, name, _ in refused)
+    cut = []
+    for name in best.outputs if 0 < best.share < 1 else ():  # By the names that they have in the float model.
+        while name not in flow.net.outputs and flow.net.producer[name].op in QDQ:
+            if (name := flow.net.producer[name].inputs[0]) not in flow.net.producer:
+                break
+        cut += [name] * (name in flow.net.producer)
+    where = f"\n  outputs: {json.dumps(cut, ensure_ascii=False)}  # keeps {best.share:.0%} of the arithmetic"
     return UserError(
         "\n".join(lines),
-        "Cut the model before them with `outputs` on the simplify stage, or try `backend: ort` on the\n"
-        "htp_compile stage, which needs no qnn_codegen. docs/qnn-ops.md lists what is lowered.",
+        "Set `cpu_fallback: true` on simplify to run them on the CPU, or try `backend: ort` on the htp_compile\n"
+        "stage. docs/qnn-ops.md lists what is lowered. Or cut the model before them with `outputs` on simplify."
+        + where
+        * bool(cut),
     )

@@ -46,10 +46,12 @@ def with_activations(precision: Precision, bits: int) -> Precision:
     return Precision(min(precision.weights or 8, bits), bits)
 
 
-def with_overrides(net: StaticModel, scheme: Scheme, overrides: Mapping[str, Mapping[str, Any]]) -> Scheme:
+def with_overrides(
+    net: StaticModel, scheme: Scheme, overrides: Mapping[str, Mapping[str, Any]], *, must_match: bool = True
+) -> Scheme:
     layers, ranges, grids = dict(scheme.layers), dict(scheme.ranges), dict(scheme.grids)
     for pattern, settings in overrides.items():
-        nodes, tensors = _matches(net, str(pattern))
+        nodes, tensors = _matches(net, str(pattern), must_match)
         activations = [name for name in tensors if net.is_activation(name)]
         if "precision" in settings:
             precision = PRECISIONS[settings["precision"]]
@@ -70,7 +72,7 @@ def with_overrides(net: StaticModel, scheme: Scheme, overrides: Mapping[str, Map
                     f"overrides: the range of '{pattern}' is [{low}, {high}].",
                     "Write [min, max], both finite, with min below max.",
                 )
-            if not activations:
+            if must_match and not activations:
                 raise UserError(
                     f"overrides: '{pattern}' has a range, but is no float activation.",
                     "Give the range to a layer or to its output. A constant's range is that of its values.",
@@ -81,7 +83,7 @@ def with_overrides(net: StaticModel, scheme: Scheme, overrides: Mapping[str, Map
     return replace(scheme, layers=layers, ranges=ranges, grids=grids)
 
 
-def _matches(net: StaticModel, pattern: str) -> tuple[list[Node], list[str]]:
+def _matches(net: StaticModel, pattern: str, must_match: bool) -> tuple[list[Node], list[str]]:
     """The layers and float tensors that a name stands for. Brackets are plain text: names often hold them."""
     tensors = [*net.activations, *filter(net.is_float_constant, net.constants)]
     known = [*(node.name for node in net.nodes), *tensors]
@@ -90,7 +92,7 @@ def _matches(net: StaticModel, pattern: str) -> tuple[list[Node], list[str]]:
         expression = expression.replace(r"\*", ".*").replace(r"\?", ".")
     fits = re.compile(expression, re.DOTALL).fullmatch
     found = [n for n in net.nodes if fits(n.name)], [t for t in tensors if fits(net.copies.get(t, t))]
-    if not any(found):
+    if must_match and not any(found):
         advice = "Use the names in the model that `simplify` wrote: it folds some layers into others."
         raise UserError(
             f"overrides: '{pattern}' matches no layer and no float tensor.",

@@ -8,6 +8,7 @@ import onnx
 
 from htpforge.model.encoding import Encoding
 from htpforge.model.ops import QDQ
+from htpforge.model.regions import pieces
 from htpforge.model.static import StaticModel
 from htpforge.quant.core.read import read_model
 from htpforge.quant.formats.equalized import read_factors
@@ -16,16 +17,19 @@ from htpforge.quant.formats.qdq import read_grids
 
 def encodings_json(model: onnx.ModelProto, *, random_samples: bool = False) -> str:
     """The encodings of a QDQ model, one tensor a line."""
-    net = read_model(model)
-    activations, constants = read_grids(net)
-    floats = [name for name in net.activations if name not in activations and _stays_float(net, name)]
-    float_constants = [
-        name
-        for name in net.constants
-        if net.is_float_constant(name)
-        and name not in net.copies
-        and any(node.op not in QDQ and node.outputs[0] in floats for node in net.readers[name])
-    ]
+    activations, constants = dict[str, Encoding](), dict[str, Encoding]()
+    floats, float_constants = list[str](), list[str]()
+    for net in map(read_model, pieces(model)):
+        for known, found in zip((activations, constants), read_grids(net), strict=True):
+            known |= found
+        floats += [name for name in net.activations if name not in activations and _stays_float(net, name)]
+        float_constants += [
+            name
+            for name in net.constants
+            if net.is_float_constant(name)
+            and name not in net.copies
+            and any(node.op not in QDQ and node.outputs[0] in floats for node in net.readers[name])
+        ]
     sections = {
         "activation_encodings": [*(_entry(*item) for item in activations.items()), *map(_fp16, floats)],
         "param_encodings": [*(_entry(*item) for item in constants.items()), *map(_fp16, float_constants)],

@@ -20,10 +20,11 @@ from htpforge.quant.core.scheme import FP16, Precision, Scheme
 EXPORT_AGAIN = "Export 8- or 16-bit encodings, per tensor or per channel, from the model of `simplify`."
 
 
-def with_encodings(net: StaticModel, scheme: Scheme, path: Path) -> Scheme:
+def with_encodings(net: StaticModel, scheme: Scheme, path: Path, whole: StaticModel | None = None) -> Scheme:
+    """The file may also name the tensors of `whole`, which `net` is a part of."""
     try:
         entries = read_entries(path)
-        _check_names(net, entries)
+        _check_names(whole or net, entries)
         entries = {copy: entries[name] for copy, name in net.copies.items() if name in entries} | entries
         grids = {name: _grid(net, name, entry) for name, entry in entries.items() if _is_used(net, name)}
         layers: dict[str, Precision] = {}

@@ -108,6 +108,27 @@ def gelu(g: Builder, x: Value, *, approximate: str = "none") -> Value:
     return neuron(g, GELU, x, g.result_format(x))
 
 
+@lowers("Erf", to="ElementWiseNeuron ElementWiseBinary")
+def erf(g: Builder, x: Value) -> Value:
+    """In 16 bits, as a sigmoid of a cubic, which is within 0.0004 of it."""
+    format = g.result_format(x).with_bits(16)
+    near = format.spanning(-4, 4)
+    x = binary(g, "Min", binary(g, "Max", x, number(-4.0), near), number(4.0), near)
+    bend = binary(
+        g, "Mul", binary(g, "Mul", x, x, format.spanning(0, 16)), number(22 / 123), format.spanning(0, 3)
+    )
+    slope = binary(g, "Add", bend, number(2.0), format.spanning(0, 5))
+    inner = binary(
+        g,
+        "Mul",
+        binary(g, "Mul", x, number(2 / np.pi**0.5), format.spanning(-5, 5)),
+        slope,
+        format.spanning(-23, 23),
+    )
+    share = neuron(g, SIGMOID, inner, _unit_interval(format))
+    return binary(g, "Sub", binary(g, "Add", share, share, format.spanning(0, 2)), number(1.0), format)
+
+
 @lowers("Elu", to="ElementWiseNeuron")
 def elu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     format = g.result_format(x)

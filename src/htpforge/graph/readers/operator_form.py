@@ -1,7 +1,6 @@
-"""Quantized operators such as QLinearConv, read as dequantize, op, quantize; and ONNX Runtime's GELUs."""
+"""Quantized operators such as QLinearConv, read as dequantize, op, quantize."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,19 +8,8 @@ import onnx_ir as ir
 
 from htpforge.errors import UserError
 from htpforge.graph.editor import Editor, float32, int64
+from htpforge.graph.readers.registry import MICROSOFT, READERS, reads
 from htpforge.graph.values import array, attribute, attributes, describe, dtype, first, optional, rank, shape
-
-MICROSOFT = "com.microsoft"
-Reader = Callable[[Editor, ir.Node], ir.Value]
-READERS: dict[tuple[str, str], Reader] = {}
-
-
-def _reads(*op_types: str, domains: tuple[str, ...] = (MICROSOFT,)) -> Callable[[Reader], Reader]:
-    def register(reader: Reader) -> Reader:
-        READERS.update({(domain, op_type): reader for domain in domains for op_type in op_types})
-        return reader
-
-    return register
 
 
 def is_quantized_operator(node: ir.Node) -> bool:
@@ -81,35 +69,35 @@ def _channels_first(g: Editor, node: ir.Node, op_type: str, x: ir.Value, *rest: 
     return g.transpose(y, [0, *range(2, last + 1), 1])
 
 
-@_reads("QLinearConv", domains=("", MICROSOFT))
+@reads("QLinearConv", domains=("", MICROSOFT))
 def conv(g: Editor, node: ir.Node) -> ir.Value:
     y = _channels_first(g, node, "Conv", _real(g, node, 0), _real(g, node, 3), *_bias(g, node, 8))
     return _quantized(g, node, y, 6)
 
 
-@_reads("QLinearMatMul", domains=("",))
+@reads("QLinearMatMul", domains=("",))
 def matmul(g: Editor, node: ir.Node) -> ir.Value:
     return _quantized(g, node, g.op("MatMul", _real(g, node, 0, axis=-2), _real(g, node, 3, axis=-1)), 6)
 
 
-@_reads("QGemm")
+@reads("QGemm")
 def gemm(g: Editor, node: ir.Node) -> ir.Value:
     a, b = _real(g, node, 0), _real(g, node, 3, axis=0 if attribute(node, "transB", 0) else 1)
     y = g.op("Gemm", a, b, *_bias(g, node, 6, attribute(node, "alpha", 1.0)), **attributes(node))
     return y if optional(node, 7) is None else _quantized(g, node, y, 7)
 
 
-@_reads("QLinearAdd", "QLinearMul")
+@reads("QLinearAdd", "QLinearMul")
 def binary(g: Editor, node: ir.Node) -> ir.Value:
     return _quantized(g, node, g.op(_plain(node), _real(g, node, 0), _real(g, node, 3)), 6)
 
 
-@_reads("QLinearSigmoid", "QLinearLeakyRelu")
+@reads("QLinearSigmoid", "QLinearLeakyRelu")
 def unary(g: Editor, node: ir.Node) -> ir.Value:
     return _quantized(g, node, g.op(_plain(node), _real(g, node, 0), **attributes(node)), 3)
 
 
-@_reads("QLinearAveragePool", "QLinearGlobalAveragePool")
+@reads("QLinearAveragePool", "QLinearGlobalAveragePool")
 def pool(g: Editor, node: ir.Node) -> ir.Value:
     x = first(node)
     if rank(x) < 3:
@@ -121,18 +109,18 @@ def pool(g: Editor, node: ir.Node) -> ir.Value:
     return _quantized(g, node, _channels_first(g, node, _plain(node), _real(g, node, 0)), 3)
 
 
-@_reads("QLinearConcat")
+@reads("QLinearConcat")
 def concat(g: Editor, node: ir.Node) -> ir.Value:
     parts = [_real(g, node, at) for at in range(2, len(node.inputs), 3)]
     return _quantized(g, node, g.op("Concat", *parts, **attributes(node)), 0, like=2)
 
 
-@_reads("QLinearWhere")
+@reads("QLinearWhere")
 def where(g: Editor, node: ir.Node) -> ir.Value:
     return _quantized(g, node, g.op("Where", first(node), _real(g, node, 1), _real(g, node, 4)), 7, like=1)
 
 
-@_reads("QLinearSoftmax")
+@reads("QLinearSoftmax")
 def softmax(g: Editor, node: ir.Node) -> ir.Value:
     x = _real(g, node, 0)
     dims, axis = shape(x), attribute(node, "axis", -1) % rank(x)
@@ -141,28 +129,16 @@ def softmax(g: Editor, node: ir.Node) -> ir.Value:
     return _quantized(g, node, g.reshape(g.op("Softmax", x, axis=axis), dims), 3)
 
 
-@_reads("QLinearReduceMean")
+@reads("QLinearReduceMean")
 def reduce_mean(g: Editor, node: ir.Node) -> ir.Value:
     axes, keepdims = int64(attribute(node, "axes", [])), attribute(node, "keepdims", 1)
     return _quantized(g, node, g.op("ReduceMean", _real(g, node, 0), axes, keepdims=keepdims), 3)
 
 
-@_reads("QuantizeLinear", "DequantizeLinear")
+@reads("QuantizeLinear", "DequantizeLinear")
 def standard_twin(g: Editor, node: ir.Node) -> ir.Value:
     """These brought 16-bit and 4-bit types to opsets before 21."""
     return g.op(node.op_type, *node.inputs, **attributes(node))
-
-
-@_reads("Gelu", "BiasGelu", "FastGelu")
-def gelu(g: Editor, node: ir.Node) -> ir.Value:
-    x = first(node) if optional(node, 1) is None else g.op("Add", *node.inputs)
-    return g.op("Gelu", x, approximate="tanh" if node.op_type == "FastGelu" else "none")
-
-
-@_reads("QuickGelu")
-def quick_gelu(g: Editor, node: ir.Node) -> ir.Value:
-    x = first(node)
-    return g.op("Mul", x, g.op("Sigmoid", g.op("Mul", x, float32(attribute(node, "alpha", 1.702)))))
 
 
 def _plain(node: ir.Node) -> str:
