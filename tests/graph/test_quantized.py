@@ -4,8 +4,10 @@ import pytest
 from onnxruntime import quantization
 
 from htpforge import UserError
+from htpforge.errors import BuildWarning
 from htpforge.graph.simplify import simplify
 from support.graph import assert_static, model, ops, random_feed, run, simplified
+from support.models import sqnr_db
 
 MS = "com.microsoft."
 X, Y = "x, xs, xz", "ys, yz"
@@ -176,8 +178,14 @@ def test_what_onnx_runtimes_quantizer_makes_keeps_its_weights_and_results(float_
         np.testing.assert_array_equal(kept[tensor.name], onnx.numpy_helper.to_array(tensor), strict=True)
 
 
-def test_dynamic_quantization_is_refused_by_name(float_file):
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_dynamic_quantization_gets_float_weights_and_a_warning(float_file, per_channel):
     path = float_file.with_name("dynamic.onnx")
-    quantization.quantize_dynamic(float_file, path)
-    with pytest.raises(UserError, match="(?s)dynamic quantization.*DynamicQuantizeLinear.*float model"):
-        simplify(path)
+    quantization.quantize_dynamic(
+        float_file, path, per_channel=per_channel, weight_type=quantization.QuantType.QUInt8
+    )
+    with pytest.warns(BuildWarning, match="restored to float"):
+        result = simplify(path)
+    feed = random_feed(result)
+    assert not [op for op in ops(result) if "Quant" in op or "Integer" in op]
+    assert sqnr_db(run(onnx.load(float_file), feed)[0], run(result, feed)[0]) > 30

@@ -4,12 +4,15 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
-from htpforge import UserError
+from htpforge.errors import BuildWarning
 from htpforge.graph.simplify import simplify
+from htpforge.qnn.lowering import unlowerable
 from support import require
 from support.graph import assert_static, counts, run, simplified
+from support.models import sqnr_db
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:The rewrites")]
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -65,9 +68,27 @@ def test_minilm_has_its_norms_gelus_and_masks_recognised():
     assert not {"Mul", "Div", "Erf"} & set(found)
 
 
-def test_the_dynamically_quantized_minilm_is_refused_by_name():
-    with pytest.raises(UserError, match="(?s)dynamic quantization.*MatMulInteger"):
-        simplify(from_hub(MINILM, "onnx/model_quantized.onnx"), shapes=TOKENS)
+def minilm_feed():
+    ids = np.int64([[101, 2023, 2003, 2019, 2742, 6251, 1012, 102] + [0] * 24])
+    return {"input_ids": ids, "attention_mask": np.int64(ids > 0), "token_type_ids": ids * 0}
+
+
+def test_the_dynamically_quantized_minilm_gets_its_floats_back():
+    with pytest.warns(BuildWarning, match="restored to float"):
+        result = simplify(from_hub(MINILM, "onnx/model_quantized.onnx"), shapes=TOKENS)
+    assert not [op for op in counts(result) if "Quant" in op or "Integer" in op]
+    expected = run(onnx.load(from_hub(MINILM, "onnx/model.onnx")), minilm_feed())[0]
+    assert sqnr_db(expected[:, :8], run(result, minilm_feed())[0][:, :8]) > 15
+
+
+def test_minilm_is_read_after_onnx_runtimes_optimizer(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(from_hub(MINILM, "onnx/model.onnx"), options)
+    fused = onnx.load(tmp_path / "fused.onnx")
+    assert {"BiasGelu", "FusedMatMul", "SkipLayerNormalization"} & set(counts(fused))
+    assert not unlowerable(simplified(fused, minilm_feed(), shapes=TOKENS))
 
 
 def test_pipers_text_encoder_is_cut_out_of_the_voice():

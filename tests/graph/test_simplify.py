@@ -84,7 +84,7 @@ def test_a_cut_at_no_tensor_gets_a_suggestion(name, words):
 
 def test_an_op_whose_size_depends_on_the_data_is_named_with_the_place_to_cut():
     error = refusal(model("float[1,4] x, float[4] noise", DETECTOR))
-    assert "NonZero (node pick)" in error.message
+    assert "NonZero: pick (the size of its output depends on the data" in error.message
     assert "`outputs`" in error.fix and "noisy" in error.fix
 
 

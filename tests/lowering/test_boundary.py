@@ -39,13 +39,13 @@ def test_an_input_that_nothing_needs_does_not_stop_the_graph():
 
 
 def test_all_unsupported_nodes_are_reported_at_once_by_name():
-    first = op("Relu", op("Det", op("Reshape", op("Erf", op("Erf", real(1, 2, 4, 4))), [1, 2, 2, 2, 2, 2])))
+    first = op("Relu", op("Det", op("Reshape", op("Cosh", op("Cosh", real(1, 2, 4, 4))), [1, 2, 2, 2, 2, 2])))
     error = refusal(
         build({"y": op("MaxPool", first, kernel_shape=[2, 2], dilations=[2, 1], pads=[1, 0, 1, 0])})[0]
     )
     assert error.message.splitlines() == [
         "4 nodes cannot be lowered to QNN:",
-        "  Erf 'y/0', 'y/1': htpforge has no lowering for this op.",
+        "  Cosh 'y/0', 'y/1': htpforge has no lowering for this op.",
         "  Det 'y/3': htpforge has no lowering for this op.",
         "  MaxPool 'y/5': HTP's pools are 1-D or 2-D, without dilation.",
     ]

@@ -104,7 +104,7 @@ def test_all_unsupported_ops_are_reported_at_once_with_a_cut_that_works(tmp_path
     m.op("unused_and_unknown", x)
     odd = m.op("pad3d", m.op("unsqueeze", head, m.ints([0])), m.ints([1] * 6), mode="mirror")
     boxes = m.op(
-        "multiclass_nms3", m.op("frobnicate", head, factor, struct_name="/Post/"), struct_name="/Nms/"
+        "generate_proposals", m.op("frobnicate", head, factor, struct_name="/Post/"), struct_name="/Nms/"
     )
     graph = m.save(tmp_path, m.op("relu", boxes), odd)
     with pytest.raises(UserError) as error:
@@ -113,8 +113,8 @@ def test_all_unsupported_ops_are_reported_at_once_with_a_cut_that_works(tmp_path
         f"{graph} has 3 unsupported ops:",
         "  pad3d: the mode mirror is not supported (at pad3d.0)",
         "  frobnicate: this op is unknown to htpforge (at Post/frobnicate.0)",
-        "  multiclass_nms3: the size of its output depends on the data, so it cannot run on HTP "
-        "(at Nms/multiclass_nms3.0)",
+        "  generate_proposals: the size of its output depends on the data, and htpforge does not convert it "
+        "(at Nms/generate_proposals.0)",
     ]
     cut = json.loads(error.value.fix.partition("outputs: ")[2])
     assert cut == ["unsqueeze.0", "Head/sigmoid.0"]

@@ -88,7 +88,7 @@ def test_another_opset_matches_paddle_or_is_refused_as_too_old(opset, exported):
 
 def test_every_converter_and_every_legacy_op_has_a_case(exported):
     ops = {name: read_program(locate(exported(name)).graph).ops for name in CASES}
-    tried = {CONVERTERS[op.type].function for found in ops.values() for op in found}
+    tried = {CONVERTERS[op.type].function for found in ops.values() for op in found if not op.blocks}
     untried = {name for name, converter in CONVERTERS.items() if converter.function not in tried}
     assert untried == {"pad2d"}
     legacy = {op.written_as for name, found in ops.items() if name.startswith("legacy/") for op in found}
@@ -115,8 +115,7 @@ def test_a_detector_is_refused_whole_and_builds_when_cut_as_the_error_says(expor
     folder = exported("refused/detector")
     with pytest.raises(UserError) as refusal:
         convert(folder)
-    assert "matrix_nms: the size of its output depends on the data" in refusal.value.message
-    assert "if: control flow" in refusal.value.message
+    assert "matrix_nms: the number of images must be fixed" in refusal.value.message
     assert "while: control flow" in refusal.value.message
 
     cut = json.loads(refusal.value.fix.partition("outputs: ")[2])

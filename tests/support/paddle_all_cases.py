@@ -4,7 +4,10 @@ from support import paddle_cases, paddle_layer_cases, paddle_legacy_cases
 
 # Paddle's own translation from legacy to PIR fails on these, or changes their meaning.
 _UNTRANSLATABLE = {
+    "control_flow",
     "creation",
+    "deformable",
+    "nms",
     "elementwise",
     "first_interpolations",
     "reductions",
@@ -13,10 +16,10 @@ _UNTRANSLATABLE = {
     "sorting",
 }
 _KINDS = {
-    "pir": paddle_cases.CASES,
+    "pir": paddle_cases.CASES | paddle_layer_cases.STATIC,
     "layers": paddle_layer_cases.LAYERS,
     "refused": paddle_layer_cases.REFUSED,
-    "legacy": paddle_legacy_cases.CASES,
+    "legacy": paddle_legacy_cases.CASES | {"selections": paddle_layer_cases.selections},
     "translated": {
         name: case for name, case in paddle_legacy_cases.CASES.items() if name not in _UNTRANSLATABLE
     },

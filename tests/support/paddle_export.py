@@ -33,7 +33,7 @@ class LegacyOps(Api):
     """`op("relu", X=x)` appends a legacy op and gives its first result. Other keywords are attributes."""
 
     def __call__(self, kind, /, result=0, count=1, out="float32", **arguments):
-        block = paddle.static.default_main_program().global_block()
+        block = paddle.static.default_main_program().current_block()
         inputs = {name: v for name, v in arguments.items() if isinstance(_first(v), Variable)}
         outputs = {
             slot.name: [block.create_var(dtype=out) for _ in range(count if slot.duplicable else 1)]

@@ -39,6 +39,9 @@ INPUTS = {
     "lengths": (np.array([6, 2, 4]), (0,)),
     "head": (_floats(2, 16, 3, 4), (0, 2, 3)),
     "image_size": (np.array([[96, 128], [200, 150]], np.int32), (0,)),
+    "boxes": (np.cumsum(_floats(1, 40, 2, 2, low=2, high=12), 2).reshape(1, 40, 4), (1,)),
+    "scores": (_floats(1, 3, 40, low=0, high=1), (2,)),
+    "offsets": (_floats(2, 16, 5, 4), ()),
 }
 
 

@@ -16,6 +16,48 @@ def number(op, value, dtype=INT32):
     return op("fill_constant", shape=[1], dtype=dtype, value=float(value))
 
 
+def in_block(op, kind, inputs, changed, fill, **attributes):
+    """A `while` or `conditional_block`, whose body `fill` gives a new value for each changed variable."""
+    program = op.static.default_main_program()
+    outer, inner = program.current_block(), program._create_block()
+    for variable, value in zip(changed, fill(), strict=True):
+        inner.append_op(type="assign", inputs={"X": value}, outputs={"Out": variable})
+    program._rollback()
+    scopes = outer.create_var(type=op.base.core.VarDesc.VarType.STEP_SCOPES)
+    outputs = {"Out": changed, "StepScopes" if kind == "while" else "Scope": scopes}
+    outer.append_op(type=kind, inputs=inputs, outputs=outputs, attrs={"sub_block": inner, **attributes})
+
+
+def control_flow(op, a):
+    count, limit, rows = number(op, 0), number(op, 3), op("assign", X=a)
+    again = op("less_than", X=count, Y=limit, out="bool")
+
+    def turn():
+        more = op("scale", X=count, bias=1.0, out="int32")
+        grown = op("concat", X=[op("tanh", X=rows), a], axis=0)
+        return more, grown, op("less_than", X=more, Y=limit, out="bool")
+
+    in_block(
+        op,
+        "while",
+        {"X": [a, count, limit, rows], "Condition": again},
+        [count, rows, again],
+        turn,
+        is_test=True,
+    )
+    done = op("logical_not", X=again, out="bool")
+    results = [op.static.default_main_program().global_block().create_var(dtype="float32") for _ in range(2)]
+    for test, result, kind in zip((again, done), results, ("exp", "abs"), strict=True):
+        fill = lambda kind=kind: [op(kind, X=rows)]  # noqa: E731
+        in_block(
+            op, "conditional_block", {"Cond": test, "Input": rows}, [result], fill, is_scalar_condition=True
+        )
+    return [
+        rows,
+        op("select_input", X=results, Mask=op("cast", X=done, in_dtype=BOOL, out_dtype=INT32, out="int32")),
+    ]
+
+
 def size_of(op, x, axis):
     shape = op("shape", Input=x)
     return op("slice", Input=shape, axes=[0], starts=[axis], ends=[axis + 1], infer_flags=[1])
@@ -312,6 +354,24 @@ CASES = {
         ),
         op("fake_quantize_dequantize_abs_max", X=op.weight(6, 4, 3, 3)),
         op("moving_average_abs_max_scale", X=x, is_test=True),
+    ],
+    "control_flow": control_flow,
+    "deformable": lambda op, fixed, offsets: [
+        op(kind, Input=fixed, Offset=offsets, Filter=op.weight(6, 2, 2, 2), strides=[1, 2], groups=2, **more)
+        for mask in [op("slice", Input=offsets, axes=[1], starts=[0], ends=[8])]
+        for shared in [{"deformable_groups": 2, "paddings": [0, 0], "dilations": [1, 1], "im2col_step": 1}]
+        for kind, more in [("deformable_conv_v1", shared), ("deformable_conv", shared | {"Mask": mask})]
+    ],
+    "nms": lambda op, boxes, scores: [
+        op(kind, result=result, out=out, BBoxes=boxes, Scores=scores, nms_threshold=0.4, **options)
+        for kind, result, out in [
+            ("multiclass_nms", 0, "float32"),
+            *(("multiclass_nms3", n, "int32" if n else "float32") for n in range(3)),
+        ]
+        for options in (
+            {"score_threshold": 0.3, "nms_top_k": 15, "keep_top_k": 9, "background_label": -1},
+            {"score_threshold": 0.5, "nms_top_k": -1, "keep_top_k": -1, "normalized": False},
+        )
     ],
     "quantized": lambda op, x: [
         *(quantized(op, x, -1, 1), quantized(op, x, -1, 1, only_observer=True)),

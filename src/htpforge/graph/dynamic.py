@@ -10,6 +10,7 @@ from htpforge.graph import evaluate, opsets
 from htpforge.graph.editor import Editor
 from htpforge.graph.readers.registry import MICROSOFT
 from htpforge.graph.values import IR_VERSION, OPSET, array, bodies, dtype, is_static, reads, shape
+from htpforge.model.regions import graphs_in
 from htpforge.runtime import cpu_session
 
 _OPSETS = [onnx.helper.make_opsetid("", OPSET), onnx.helper.make_opsetid(MICROSOFT, 1)]
@@ -42,10 +43,15 @@ def _adapt(g: Editor, node: ir.Node, opset: int) -> bool:
 def _alone(node: ir.Node) -> onnx.ModelProto:
     outputs = [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name]
     inner = (value for body in bodies(node) for each in body.all_nodes() for value in each.inputs if value)
-    small = {v for v in (*reads(node), *inner) if v.const_value and v.const_value.size <= 64 and not v.graph}
+    outside = (value for value in (*reads(node), *inner) if not value.is_initializer())
+    small = {v for v in outside if v.const_value is not None and v.const_value.size <= 64}
     inputs = [ir.serde.serialize_value(value) for value in reads(node) if value not in small]
     constants = [onnx.numpy_helper.from_array(np.asarray(array(value)), value.name) for value in small]
     graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "alone", inputs, outputs, constants)
+    for body in graphs_in(
+        graph.node[0]
+    ):  # Shape inference does not look outside a body for axes and the like.
+        body.initializer.extend(constants)
     return onnx.helper.make_model(graph, opset_imports=_OPSETS, ir_version=IR_VERSION)
 
 

@@ -12,7 +12,7 @@ def where_it_runs(entry: Mapping[str, Any]) -> str:
     count, nodes = len(entry["graphs"]), sum(each["count"] for each in entry["cpu"])
     named = ", ".join(dict.fromkeys(each["op"] for each in entry["cpu"] if each["op"] != OTHERS))
     return (
-        f"{_percent(entry)} of the arithmetic on HTP in {count} graph{'s' * (count != 1)}, "
+        f"{_percent(entry)} of the fixed-shape arithmetic on HTP in {count} graph{'s' * (count != 1)}, "
         f"{nodes} node{'s' * (nodes != 1)} on the CPU ({named})"
     )
 

@@ -1,7 +1,7 @@
 """An ONNX graph under construction, in which every value has a known type and rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -79,6 +79,14 @@ class Node:
 
     proto: onnx.NodeProto
     inputs: list[Value | None]
+    outputs: list[Value]
+    bodies: dict[str, "Body"] = field(default_factory=dict)  # by attribute
+
+
+@dataclass
+class Body:
+    inputs: list[Value]
+    nodes: list[Node]
     outputs: list[Value]
 
 

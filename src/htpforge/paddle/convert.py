@@ -2,8 +2,9 @@
 
 import codecs
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from htpforge.errors import UserError, did_you_mean
 from htpforge.model.io import check_size
 from htpforge.model.metadata import INFERENCE_YML, MOST_CONFIG_BYTES
 from htpforge.paddle.builder import Builder, Value
+from htpforge.paddle.control import branch, loop
 from htpforge.paddle.legacy import read_legacy
 from htpforge.paddle.locate import open_model, read_model_file
 from htpforge.paddle.pir import read_pir
-from htpforge.paddle.program import Malformed, Op, Operand, Program
+from htpforge.paddle.program import Block, Malformed, Op, Operand, Program, needed_for
 from htpforge.paddle.refusals import cut_before, refusal, why_unknown
 from htpforge.paddle.registry import CONVERTERS, Unsupported
 from htpforge.paddle.tensors import unsqueeze
@@ -135,8 +137,8 @@ def _convert_ops(
     needed = {*outputs.values(), *(name for op in ops for name in op.reads)}
     refused: list[tuple[Op, Unsupported]] = []
     for op in ops:
-        if op.type not in CONVERTERS:
-            refused.append((op, why_unknown(op)))
+        if unknown := list(_unknown_in(op)):
+            refused += [(each, why_unknown(each)) for each in unknown]
         elif all(name in values for name in op.reads):
             try:
                 with np.errstate(all="ignore"):
@@ -158,6 +160,13 @@ def _convert_ops(
         raise refusal(graph, program, refused, cut_before(program, ops, outputs, values))
 
 
+def _unknown_in(op: Op) -> Iterator[Op]:
+    if op.type not in (("if", "while") if op.blocks else CONVERTERS):
+        yield op
+    for block in op.blocks:
+        yield from (found for inner in needed_for(block.ops, block.results) for found in _unknown_in(inner))
+
+
 def _convert_op(g: Builder, op: Op, values: Mapping[str, Value], one_element: set[str]) -> dict[str, Value]:
     def resolve(operand: Operand) -> Any:
         if isinstance(operand, np.ndarray):
@@ -166,18 +175,33 @@ def _convert_op(g: Builder, op: Op, values: Mapping[str, Value], one_element: se
             return [values[name] for name in operand]
         return None if operand is None else values[operand]
 
-    converter = CONVERTERS[str(op.type)]
-    g.scope = op.layer
-    g.result_count = len(op.outputs[0]) if isinstance(op.outputs[0], list) else 1
-    operands = [resolve(operand) for operand in op.inputs[: converter.operands]]
-    attributes = {
-        keyword: op.attributes[name]
-        for name, keyword in converter.attributes.items()
-        if name in op.attributes
-    }
-    returned = converter.function(g, *operands, **attributes)
+    def body(block: Block, arguments: Sequence[Value]) -> list[Value | None]:
+        inner = {**values, **dict(zip(block.arguments, arguments, strict=True))}
+        for each in needed_for(block.ops, block.results):
+            try:
+                inner |= _convert_op(g, each, inner, one_element)
+            except Unsupported as reason:
+                raise type(reason)(f"its {each.written_as} at {each.layer}: {reason}") from None
+        return [inner[name] if name else None for name in block.results]
 
-    results: dict[str, Value] = {}
+    g.scope = op.layer
+    if op.blocks:
+        test, *carried = map(resolve, op.inputs)
+        bodies = [partial(body, block) for block in op.blocks]
+        is_loop = op.type == "while"
+        returned: Any = tuple(
+            loop(g, test, carried, bodies[0]) if is_loop else branch(g, test, bodies[0], bodies[1])
+        )
+        g.scope = op.layer
+    else:
+        converter = CONVERTERS[str(op.type)]
+        g.result_count = len(op.outputs[0]) if isinstance(op.outputs[0], list) else 1
+        operands = [resolve(operand) for operand in op.inputs[: converter.operands]]
+        named = {keyword: name for name, keyword in converter.attributes.items() if name in op.attributes}
+        returned = converter.function(
+            g, *operands, **{key: op.attributes[name] for key, name in named.items()}
+        )
+    results: dict[str, Any] = {}
     for names, result in zip(
         op.outputs, returned if isinstance(returned, tuple) else [returned], strict=False
     ):

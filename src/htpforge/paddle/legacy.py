@@ -1,6 +1,7 @@
 """Read the protobuf format of Paddle 1 and 2 (.pdmodel), giving each op as its PIR counterpart."""
 
 from collections import Counter
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from htpforge.paddle.legacy_ops import LEGACY_OPS
 from htpforge.paddle.messages import ProgramMessage, tensor_type
-from htpforge.paddle.program import Malformed, Op, Operand, Program, TensorType
+from htpforge.paddle.program import Block, Malformed, Op, Operand, Program, TensorType
 
 Slots = dict[str, list[str]]
 
@@ -37,7 +38,7 @@ def read_legacy(data: bytes) -> Program:
 class _Reader:
     def __init__(self, blocks: Any) -> None:
         self.program = Program()
-        self.ops = blocks[0].ops
+        self.blocks, self.ops = blocks, blocks[0].ops
         self.types: dict[str, TensorType] = {}
         for variable in (variable for block in blocks for variable in block.variables):
             if variable.type.kind == _DENSE_TENSOR:
@@ -48,6 +49,8 @@ class _Reader:
         # A variable may be assigned many times. Its last value keeps its name, as `outputs` would expect.
         self.current = {name: name for name in self.program.parameters}
         self.writes_left = Counter(n for op in self.ops for ns in _slots(op.outputs).values() for n in ns)
+        self.inner_writes = count()
+        self.entered = [0]
 
     def read(self) -> Program:
         feeds, fetches = [], []
@@ -71,6 +74,8 @@ class _Reader:
         return self.program
 
     def translate(self, kind: str, inputs: Slots, outputs: Slots, attributes: dict[str, Any]) -> Op:
+        if kind in ("conditional_block", "while") and "sub_block" in attributes:
+            return self.control_flow(kind, inputs, outputs, attributes["sub_block"])
         form = LEGACY_OPS.get(kind)
         operands: list[Operand]
         if form is None:  # Control flow also lists variables that only its body assigns.
@@ -95,6 +100,32 @@ class _Reader:
         op.layer = "/".join(filter(None, [scope, *op.writes[:1]]))
         return op
 
+    def control_flow(self, kind: str, inputs: Slots, outputs: Slots, index: int) -> Op:
+        """A body works on the variables outside it. Those that it assigns become the op's results."""
+        if index in self.entered:
+            raise ValueError(f"block {index} holds itself")
+        is_loop, outer, ops = kind == "while", self.current, self.blocks[index].ops
+        [test] = inputs["Condition" if is_loop else "Cond"]
+        assigned = dict.fromkeys(
+            name for op in ops for names in _slots(op.outputs).values() for name in names
+        )
+        changed = [n for n in assigned if n in outer or (not is_loop and n in outputs.get("Out", ()))]
+        self.entered.append(index)
+        self.current = dict(outer)
+        arguments = [self.assign(name) for name in changed if is_loop]
+        inner = [
+            self.translate(op.type.decode(), _slots(op.inputs), _slots(op.outputs), _attributes(op))
+            for op in ops
+        ]
+        body = Block(arguments, inner, [self.tensor(name) for name in [test] * is_loop + changed])
+        self.entered.pop()
+        self.current = outer
+        operands: list[Operand] = [self.tensor(name) for name in [test] + changed * is_loop]
+        skipped = Block([], [], [outer.get(name) for name in changed])
+        results: list[str | list[str] | None] = [self.assign(name) for name in changed]
+        blocks = [body] if is_loop else [body, skipped]
+        return Op("while" if is_loop else "if", kind, str([*results, kind][0]), operands, results, {}, blocks)
+
     def operand(self, choices: str, inputs: Slots, attributes: dict[str, Any]) -> Operand:
         for choice in choices.split("|"):
             if not choice.startswith("@"):
@@ -115,8 +146,9 @@ class _Reader:
         return self.current[variable]
 
     def assign(self, variable: str) -> str:
-        self.writes_left[variable] -= 1
-        left = self.writes_left[variable]
+        is_inner = len(self.entered) > 1 or not self.writes_left[variable]
+        self.writes_left[variable] -= not is_inner
+        left = f"inner{next(self.inner_writes)}" if is_inner else self.writes_left[variable]
         is_source = variable in self.program.parameters or variable in self.program.inputs
         tensor = self.current[variable] = f"{variable}@{left}" if left or is_source else variable
         if variable in self.types and self.types[variable].shape == (1,):

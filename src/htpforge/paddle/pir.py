@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from htpforge.paddle.program import Malformed, Op, Program, TensorType
+from htpforge.paddle.program import Block, Malformed, Op, Program, TensorType
 
 Json = dict[str, Any]
 
@@ -111,13 +111,29 @@ class _Reader:
         if outputs and (target := _overwritten(op)) in self.values:
             self.values[target] = self.values[op["O"][0]["%"]]
 
-        # Control flow also depends on what its body reads, and gives anew what its body overwrites.
-        for inner in _nested_ops(op):
-            inputs += [self.values[i["%"]] for i in inner.get("I", []) if i["%"] in self.values]
-            if (target := _overwritten(inner)) in self.values:
-                self.values[target] = f"{name}.out{len(outputs)}"
-                outputs.append(self.values[target])
-        self.program.ops.append(Op(kind, written_as, name, inputs, outputs, attributes))
+        # Control flow also gives anew what its body overwrites.
+        targets = [each for each in dict.fromkeys(map(_overwritten, _nested_ops(op))) if each in self.values]
+        blocks = [self.block(region["blocks"][0], name, targets, kind) for region in op.get("regions", [])]
+        for target in targets:
+            inputs += [self.values[target]] * (kind == "while")
+            self.values[target] = f"{name}.out{len(outputs)}"
+            outputs.append(self.values[target])
+        self.program.ops.append(Op(kind, written_as, name, inputs, outputs, attributes, blocks))
+
+    def block(self, block: Json, name: str, targets: list[int], kind: str) -> Block:
+        outer = self.values, self.program.ops
+        ids = [argument["#"] for argument in block.get("args", [])] + targets * (kind == "while")
+        arguments = {each: f"{name}.arg{number}" for number, each in enumerate(ids)}
+        self.values, self.program.ops, yielded = self.values | arguments, [], []
+        for op in block["ops"]:
+            if op["#"] == "2.yield":
+                yielded = [operand["%"] for operand in op["I"]]
+            else:
+                self.read(op)
+        results = [each and _text(self.operand(each)) for each in (*yielded, *targets)]
+        found = Block(list(arguments.values()), self.program.ops, [each or None for each in results])
+        self.values, self.program.ops = outer
+        return found
 
 
 def _overwritten(op: Json) -> int:

@@ -41,12 +41,30 @@ class TensorType:
 
 
 @dataclass
+class Block:
+    """A branch, or a loop's body. A branch that has no value for a result gives None."""
+
+    arguments: list[str]
+    ops: list["Op"]
+    results: list[str | None]
+
+    @property
+    def reads(self) -> list[str]:
+        """What it takes from outside."""
+        own = {*self.arguments, *(name for op in self.ops for name in op.writes)}
+        read = (*(name for op in self.ops for name in op.reads), *self.results)
+        return [name for name in read if name and name not in own]
+
+
+@dataclass
 class Op:
     """One op.
 
     type:       the PIR name that it is converted under; None for a legacy op without a counterpart.
     written_as: its name in the file.
     layer:      where the user finds it: the layer's path, or else its first result.
+    blocks:     an `if` has its two branches. A `while` has its body, which gives the condition and then its
+                next arguments; the op's inputs are the first of each.
     """
 
     type: str | None
@@ -55,10 +73,11 @@ class Op:
     inputs: list[Operand]
     outputs: list[str | list[str] | None]
     attributes: dict[str, Any]
+    blocks: list[Block] = field(default_factory=list)
 
     @property
     def reads(self) -> list[str]:
-        return list(_names(self.inputs))
+        return [*_names(self.inputs), *(name for block in self.blocks for name in block.reads)]
 
     @property
     def writes(self) -> list[str]:
@@ -83,14 +102,18 @@ class Program:
     old_slices: bool = True
 
     def ops_for(self, tensors: Iterable[str]) -> list[Op]:
-        """The ops that it takes to compute `tensors`, in order."""
-        wanted = set(tensors)
-        needed = []
-        for op in reversed(self.ops):
-            if wanted.intersection(op.writes):
-                wanted.update(op.reads)
-                needed.append(op)
-        return needed[::-1]
+        return needed_for(self.ops, tensors)
+
+
+def needed_for(ops: list[Op], tensors: Iterable[str | None]) -> list[Op]:
+    """The ops that it takes to compute `tensors`, in order."""
+    wanted = set(tensors)
+    needed = []
+    for op in reversed(ops):
+        if wanted.intersection(op.writes):
+            wanted.update(op.reads)
+            needed.append(op)
+    return needed[::-1]
 
 
 def _names(operands: Iterable[Operand]) -> Iterator[str]:

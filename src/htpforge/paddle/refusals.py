@@ -11,13 +11,12 @@ from htpforge.paddle.program import Op, Program
 from htpforge.paddle.registry import NeedsShapes, Unsupported
 
 CONTROL_FLOW = (
-    *("if", "while", "conditional_block", "select_input", "select_output", "pylayer", "create_array"),
+    *("if", "while", "conditional_block", "select_output", "pylayer", "create_array"),
     *("array_length", "array_read", "array_write", "array_to_tensor", "slice_array", "slice_array_dense"),
     *("lod_array_length", "read_from_array", "write_to_array", "tensor_array_to_tensor"),
 )
 DATA_DEPENDENT = (
-    *("multiclass_nms", "multiclass_nms2", "multiclass_nms3", "matrix_nms", "nms", "nonzero", "where_index"),
-    *("masked_select", "unique", "unique_consecutive", "generate_proposals", "generate_proposals_v2"),
+    *("unique", "unique_consecutive", "generate_proposals", "generate_proposals_v2"),
     *("distribute_fpn_proposals", "collect_fpn_proposals"),
 )
 _LAYERS_SHOWN = 5
@@ -26,9 +25,9 @@ _LAYERS_SHOWN = 5
 def why_unknown(op: Op) -> Unsupported:
     name = op.written_as.removesuffix("_")
     if name in CONTROL_FLOW:
-        return Unsupported("control flow cannot run on HTP")
+        return Unsupported("control flow is read only where it passes on plain tensors")
     if name in DATA_DEPENDENT:
-        return Unsupported("the size of its output depends on the data, so it cannot run on HTP")
+        return Unsupported("the size of its output depends on the data, and htpforge does not convert it")
     if name.startswith(("fake_quantize", "fake_dequantize", "fake_channel_wise")):
         return Unsupported("this form of quantization is not read; export with `onnx_format=True`")
     return Unsupported("this op is unknown to htpforge")

@@ -32,22 +32,33 @@ def write_model(
     graph = model.graph
     graph.name = "paddle"
     tensor_names, node_names = _Names(list(names.values())), _Names([])
-    for node in nodes:
-        for value in filter(None, [*node.inputs, *node.outputs]):
-            if value in names:
-                continue
-            names[value] = tensor_names.unique(value.name)
-            if value.data is None:
-                graph.value_info.add(name=names[value], type=type_proto(value))
-            else:
-                graph.initializer.append(to_tensor(value.data, names[value], large))
-        graph.node.add(
-            name=node_names.unique(node.outputs[0].name),
-            op_type=node.proto.op_type,
-            input=[names[value] if value else "" for value in node.inputs],
-            output=[names[value] for value in node.outputs],
-            attribute=node.proto.attribute,
-        )
+
+    def write(nodes: list[Node], into: onnx.GraphProto, ends: Sequence[Value] = ()) -> None:
+        for node in nodes:
+            for value in filter(None, [*node.inputs, *node.outputs]):
+                if value in names:
+                    continue
+                names[value] = tensor_names.unique(value.name)
+                if value.data is not None:
+                    graph.initializer.append(to_tensor(value.data, names[value], large))
+                elif value not in ends:
+                    into.value_info.add(name=names[value], type=type_proto(value))
+            written = into.node.add(
+                name=node_names.unique(node.outputs[0].name),
+                op_type=node.proto.op_type,
+                input=[names[value] if value else "" for value in node.inputs],
+                output=[names[value] for value in node.outputs],
+                attribute=node.proto.attribute,
+            )
+            for attribute, body in node.bodies.items():
+                inner = written.attribute.add(name=attribute, type=onnx.AttributeProto.GRAPH).g
+                inner.name = attribute
+                names.update({value: tensor_names.unique(value.name) for value in body.inputs})
+                write(_live_nodes(body.nodes, body.outputs)[0], inner, body.outputs)
+                for side, values in ((inner.input, body.inputs), (inner.output, body.outputs)):
+                    side.extend(helper.make_value_info(names[value], type_proto(value)) for value in values)
+
+    write(nodes, graph)
     for value in inputs:
         if keep_unused_inputs or value in used:
             graph.input.add(name=names[value], type=type_proto(value))
@@ -61,7 +72,7 @@ def _live_nodes(nodes: list[Node], results: list[Value]) -> tuple[list[Node], se
     live = []
     for node in reversed(nodes):
         if used.intersection(node.outputs):
-            used.update(node.inputs)
+            used.update(node.inputs, *(_live_nodes(b.nodes, b.outputs)[1] for b in node.bodies.values()))
             live.append(node)
     return live[::-1], used
 

@@ -136,6 +136,7 @@ ACTIVATIONS = {
     "wide gelu": op("Gelu", real(*IMAGE, low=-30.0, high=50.0)),
     "thresholded relu": op("ThresholdedRelu", distinct(3, 8), alpha=0.35),
     "softmax guarded against NaN": guarded(op("Softmax", real(3, 8))),
+    "erf": op("Erf", real(*IMAGE, low=-6.0, high=6.0)),
     "tanh gelu": op("Gelu", image(), approximate="tanh"),
     "elu with alpha": op("Elu", image(), alpha=0.5),
     "clip": op("Clip", image(), -0.5, 1.0),

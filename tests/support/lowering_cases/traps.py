@@ -30,6 +30,10 @@ def rejoined(x, start, end, axes=(2, 3)):
     return x
 
 
+def squares():
+    return op("Reshape", op("MatMul", real(12, 4), weights(4, 3)), [1, 2, 2, 3, 3])
+
+
 def with_itself(function, x):
     return function(x)
 
@@ -39,6 +43,7 @@ def stacked(first, second):
 
 
 TRAPS = {
+    "rows into squares": squares(),
     "shifted after a transposed": op(
         "Add",
         op("ConvTranspose", real(1, 9, 8, 6), weights(9, 12, 2, 2), weights(12), strides=[2, 2]),

@@ -15,6 +15,7 @@ from htpforge.paddle.ops import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    selection,
     shaping,
     slicing,
 )
