@@ -4,7 +4,7 @@ from htpforge import Context, Input, Output, stage
 from htpforge.model.staged import external_data
 from htpforge.qnn.compile.target import check_target, weights_beside
 from htpforge.qnn.sdk.library import WHEEL, library_tools
-from htpforge.qnn.socs import Target, find_soc
+from htpforge.qnn.socs import Target, check_sharing, find_soc
 from htpforge.schemas import load
 
 
@@ -46,6 +46,7 @@ def htp_compile(ctx: Context) -> None:
         chip = find_soc(info["soc"]).estimated_on.name
         ctx.note(f"optimization {info['optimization']}, {info['vtcm_mb']} MB of VTCM, by {chip}'s estimate")
     if ctx.options["share_weights"]:  # The emulator cannot load shared weights, so it gets the binary above.
+        check_sharing(find_soc(info["soc"]), len(info["graphs"]))
         ctx.outputs["unshared"].write_bytes(binary)
         twin = info["sha256"]
         target = Target.of(info["soc"], info["vtcm_mb"], info["optimization"], len(info["graphs"]) > 1)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from htpforge import Context, Input, Output, Planned, UserError, stage
@@ -9,6 +10,7 @@ from htpforge.model.staged import external_data
 from htpforge.qnn.compile.target import targets_of, weights_beside
 from htpforge.qnn.sdk.library import WHEEL, library_tools
 from htpforge.qnn.socs import Target
+from htpforge.runners.device.identity import check_device, device_tools
 from htpforge.schemas import load
 
 
@@ -19,6 +21,7 @@ def _setting(target: Target) -> list[Any]:
 
 def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any]:
     """Adds how the binary was compiled, but not for which chip. So chips with a stand-in share its work."""
+    check_device(options)
     if not (compiler := next((task.options for task in upstream if task.uses == "htp_compile"), None)):
         return options
     passed_on = {name: compiler[name] for name in ("backend", "sdk", "time_limit") if name in compiler}
@@ -41,19 +44,44 @@ def measure(ctx: Context) -> None:
     ctx.outputs["measurement"].write_text(json.dumps(rows), encoding="utf-8")
 
 
+def _time_on_device(ctx: Context, binary: Path, info: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Writes timing.json. Gives what takes the place of each graph's estimate, which is nothing on an emulator."""
+    from htpforge.runners.device.runner import Device
+    from htpforge.runners.golden import made_up
+    from htpforge.runners.whole import as_stored
+
+    graphs = info["graphs"]
+    stored = info | {"graphs": list(map(as_stored, graphs))}
+    with Device(binary, stored, ctx.options["device"], ctx.options.get("runtime")) as device:
+        times = {graph["name"]: device.milliseconds(graph["name"], made_up(graph)) for graph in graphs}
+    where = {"ran_on": device.name, "device": str(device.identity), "qnn_version": device.qnn_version}
+    timing = {"version": 1, "context_sha256": info["sha256"], **where, "graphs": times}
+    ctx.outputs["timing"].write_text(json.dumps(timing, indent=1) + "\n", encoding="utf-8")
+    if device.identity.is_emulator:
+        ctx.warn("The device is an emulator, so no latency was measured.")
+    return {
+        name: {"latency_ms": found["median_ms"], "latency_kind": "measured"}
+        for name, found in times.items()
+        if found
+    }
+
+
 @stage(
     inputs={
         "context": Input("context"),
         "graph": Input("qnn_graph", many=True, optional=True, related=lambda net: [weights_beside(net)]),
         "model": Input("qdq_onnx", many=True, optional=True, related=external_data),
     },
-    outputs={"profile": Output("profile.json", "profile")},
+    outputs={
+        "profile": Output("profile.json", "profile"),
+        "timing": Output("timing.json", when=lambda options: "device" in options, minor=True, varies=True),
+    },
     options=load("stages/profile"),
     packages=["onnx", "onnxruntime", WHEEL],
-    tools=lambda options: library_tools(options.get("sdk")),
+    tools=lambda options: library_tools(options.get("sdk")) | device_tools(options),
     check=check,
     measure=measure,
-    unmeasured=["context", "max_latency_ms", "max_memory_mb"],
+    unmeasured=["context", "max_latency_ms", "max_memory_mb", "device", "runtime"],
     deliverable=True,
 )
 def profile(ctx: Context) -> None:
@@ -73,14 +101,16 @@ def profile(ctx: Context) -> None:
             "List only the htp_compile stage that made it in `needs`.",
         )
     result = describe(binary, info, [Estimate(*row) for row in rows], ctx.options.get("sdk"))
-    passed = list(excesses(result, ctx.options, is_tuned=len(ctx.options["settings"]) > 1))
+    timed = _time_on_device(ctx, binary, info) if "device" in ctx.options else {}
+    judged = result | {"graphs": [graph | timed.get(graph["name"], {}) for graph in result["graphs"]]}
+    passed = list(excesses(judged, ctx.options, is_tuned=len(ctx.options["settings"]) > 1))
     result |= {"passed": not passed, "thresholds": {name: ctx.options.get(name) for name in LIMITS}}
     text = json.dumps(result, indent=1) + "\n"
     if passed:
         assert ctx.evidence
         (ctx.evidence / "failed-profile.json").write_text(text, encoding="utf-8")
         raise UserError(*("\n".join(dict.fromkeys(lines)) for lines in zip(*passed, strict=True)))
-    slowest = max(result["graphs"], key=lambda graph: graph["latency_ms"])
+    slowest = max(judged["graphs"], key=lambda graph: graph["latency_ms"])
     if "max_latency_ms" in ctx.options and slowest["latency_kind"] == "stand_in":
         ctx.warn(
             f"{info['soc']} has no estimate and no published ratio, so max_latency_ms holds only "

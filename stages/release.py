@@ -1,12 +1,13 @@
 """Pack every verified binary into one bundle, with its manifest and a report."""
 
 from htpforge import Context, Input, Output, UserError, stage
+from htpforge.release.app.examples import EXAMPLES
 from htpforge.schemas import load
 
 
 @stage(
     inputs={
-        "accuracy": Input("accuracy", many=True, companions=("context",)),
+        "accuracy": Input("accuracy", many=True, companions=("context", "app")),
         "profile": Input("profile", many=True, optional=True),
         "files": Input(optional=True, many=True),
     },
@@ -17,6 +18,7 @@ from htpforge.schemas import load
     },
     options=load("stages/release"),
     packages=["jinja2"],
+    tools=lambda options: {f"example {file.name}": file for file in EXAMPLES},
     gathers_all=True,
     provenance=True,
     deliverable=True,
@@ -39,7 +41,14 @@ def release(ctx: Context) -> None:
             )
     profiles = [json.loads(found.path.read_bytes()) for found in ctx.artifacts["profile"]]
     binaries = [
-        Verified(found.stage, found.axes, found.companions["context"].files, found.path, profiles)
+        Verified(
+            found.stage,
+            found.axes,
+            found.companions["context"].files,
+            found.path,
+            profiles,
+            found.companions["app"].path if "app" in found.companions else None,
+        )
         for found in ctx.artifacts["accuracy"]
     ]
     extras = [(found.variant, file) for found in ctx.artifacts["files"] for file in found.files.values()]

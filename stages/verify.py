@@ -1,6 +1,7 @@
-"""Run a context binary on the emulator over the held-out samples, and hold it to the float model."""
+"""Run a context binary over the held-out samples, on the emulator or a device, and hold it to the float model."""
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from htpforge import Artifact, Context, Input, OptionError, Output, Planned, Use
 from htpforge.evaluation.catalog import check_task, versions
 from htpforge.model.staged import external_data
 from htpforge.qnn.sdk.library import library_tools
+from htpforge.runners.device.identity import check_device, device_tools
 from htpforge.schemas import load
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
         raise OptionError(
             "min_metric", "min_metric has no metric to apply to.", "Add `metric: file.py:name`."
         )
+    check_device(options)
     options = check_task(options if "task" in options else {"min_sqnr_db": DEFAULT_SQNR_DB} | options)
     compiler = next((task.options for task in upstream if task.uses == "htp_compile"), {})
     return {"sdk": compiler["sdk"]} | options if "sdk" in compiler else options
@@ -46,12 +49,19 @@ def _reference(ctx: Context, axes: Mapping[str, str]) -> "Reference":
 def measure(ctx: Context) -> None:
     from htpforge.runners.choice import open_runner
     from htpforge.verify import accuracy
+    from htpforge.verify.for_app import write_for_app
 
     binary = ctx.inputs["context"]
     info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
-    with open_runner(binary, info, sdk=ctx.options.get("sdk")) as runner:
+    folder, where = (
+        ctx.outputs["measurement"],
+        {key: ctx.options.get(key) for key in ("sdk", "device", "runtime")},
+    )
+    with open_runner(binary, info, **where) as runner:
         result = accuracy.measure(runner, info, partial(_reference, ctx), ctx.options, ctx.progress)
-    ctx.outputs["measurement"].write_text(json.dumps(result), encoding="utf-8")
+    folder.mkdir()
+    (folder / "accuracy.json").write_text(json.dumps(result), encoding="utf-8")
+    write_for_app(folder / "app", binary, info, partial(_reference, ctx), ctx.options, result)
 
 
 @stage(
@@ -62,10 +72,10 @@ def measure(ctx: Context) -> None:
         "samples": Input("samples", many=True, companions=("labels",)),
         "quantized": Input("qdq_onnx", many=True, optional=True, related=external_data),
     },
-    outputs={"accuracy": Output("accuracy.json", "accuracy")},
+    outputs={"accuracy": Output("accuracy.json", "accuracy"), "app": Output("app", "app", minor=True)},
     options=load("stages/verify"),
     packages=["numpy", "onnx", "onnxruntime", "onnxruntime-qnn", "pillow"],
-    tools=lambda options: {**library_tools(options.get("sdk")), **versions(options)},
+    tools=lambda options: {**library_tools(options.get("sdk")), **versions(options), **device_tools(options)},
     check=check,
     measure=measure,
     unmeasured=[
@@ -83,7 +93,10 @@ def verify(ctx: Context) -> None:
     from htpforge.model.placement import shortfall
     from htpforge.verify import gate, summary
 
-    result, limits = json.loads(ctx.inputs["measurement"].read_bytes()), gate.Thresholds.of(ctx.options)
+    result, limits = (
+        json.loads((ctx.inputs["measurement"] / "accuracy.json").read_bytes()),
+        gate.Thresholds.of(ctx.options),
+    )
     failures, doubts = [], []
     for graph in result["graphs"]:
         print(*summary.lines(graph, result["ran_on"]), sep="\n")
@@ -105,6 +118,7 @@ def verify(ctx: Context) -> None:
     for doubt in doubts:
         ctx.warn(doubt)
     ctx.outputs["accuracy"].write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    shutil.copytree(ctx.inputs["measurement"] / "app", ctx.outputs["app"], copy_function=shutil.copyfile)
     ctx.note(summary.headline(result))
 
 
@@ -119,7 +133,9 @@ def _failure(ctx: Context, result: Mapping[str, Any], failures: Sequence[tuple[A
         samples = (
             f"{graph['samples']['used']} {'random' if graph['samples']['random'] else 'held-out'} samples"
         )
-        lines.append(f"graph {graph['name']} is not accurate enough, over {samples} on the emulator.")
+        lines.append(
+            f"graph {graph['name']} is not accurate enough, over {samples} on the {result['ran_on']}."
+        )
         lines += [f"  {line}" for line in missed]
     first = failures[0][0]
     advice = list(

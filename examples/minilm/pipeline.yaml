@@ -36,7 +36,7 @@ stages:
   codegen:
     uses: qnn_codegen
     needs: [calibrate]
-    with: {graph_name: minilm}
+    with: {graph_name: minilm, io_names: distinct}
   compile:
     uses: htp_compile
     needs: [codegen]

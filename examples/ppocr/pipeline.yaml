@@ -41,7 +41,7 @@ stages:
     with:
       preprocess: {resize: stretch, color: BGR, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
   det_calibrate: {uses: calibrate, needs: [det_simplify, det_samples], with: *calibrate}
-  det_codegen: {uses: qnn_codegen, needs: [det_calibrate], with: {graph_name: det}}
+  det_codegen: {uses: qnn_codegen, needs: [det_calibrate], with: {graph_name: det, io_names: distinct}}
   det_compile: {uses: htp_compile, needs: [det_codegen], with: {soc: "${matrix.soc}"}}
   det: {uses: verify, needs: [det_compile], with: *verify}
 
@@ -61,7 +61,7 @@ stages:
     with:
       preprocess: ${vars.cls_preprocess}
   cls_calibrate: {uses: calibrate, needs: [cls_simplify, cls_samples], with: *calibrate}
-  cls_codegen: {uses: qnn_codegen, needs: [cls_calibrate], with: {graph_name: cls}}
+  cls_codegen: {uses: qnn_codegen, needs: [cls_calibrate], with: {graph_name: cls, io_names: distinct}}
   cls_compile: {uses: htp_compile, needs: [cls_codegen], with: {soc: "${matrix.soc}"}}
   cls: {uses: verify, needs: [cls_compile], with: *verify}
 
@@ -81,7 +81,7 @@ stages:
     with:
       preprocess: {resize: pad, color: BGR, mean: 0.5, std: 0.5}
   rec_calibrate: {uses: calibrate, needs: [rec_simplify, rec_samples], with: *calibrate}
-  rec_codegen: {uses: qnn_codegen, needs: [rec_calibrate], with: {graph_name: rec}}
+  rec_codegen: {uses: qnn_codegen, needs: [rec_calibrate], with: {graph_name: rec, io_names: distinct}}
   rec_compile: {uses: htp_compile, needs: [rec_codegen], with: {soc: "${matrix.soc}"}}
   rec: {uses: verify, needs: [rec_compile], with: *verify}
 

@@ -59,6 +59,7 @@ class Output:
     refers_to: other outputs that this file names, such as a model's weights. They lie beside it wherever it
           is an input, but are not among that input's `files`.
     minor: `{stage: NAME}` without an `output` never means this one.
+    varies: it differs from run to run, as measured times do, so neither the lock nor provenance records it.
 
     `{name}` in `file` stands for the pipeline's name.
     """
@@ -69,6 +70,7 @@ class Output:
     when: Callable[[Options], bool] | None = None
     refers_to: tuple[str, ...] = ()
     minor: bool = False
+    varies: bool = False
 
 
 @dataclass(frozen=True)

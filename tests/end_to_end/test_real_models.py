@@ -7,9 +7,11 @@ import tarfile
 import numpy as np
 import onnxruntime
 import pytest
+from PIL import Image, ImageDraw, ImageFont
 
 from htpforge.samples.store import read_samples
 from support import REPO
+from support.release import run_example
 from support.repo import Repo, new_repo
 from support.toolchain import run_in_stock_ort
 
@@ -78,3 +80,11 @@ def test_the_ppocr_example_releases_three_models_for_several_chips_with_the_dict
     prefixes = ("det/", "cls/", "rec/320-", "rec/640-")
     assert binaries == {prefix + soc for prefix in prefixes for soc in ("SM8550", "SM8650")}
     assert dictionary == (test_data / "models/ppocr_v4_rec/ppocr_keys_v1.txt").read_bytes()
+
+    shutil.unpack_archive(repo.artifact("release/ppocr.tar.gz"), tmp_path / "app", filter="data")
+    page = Image.new("RGB", (320, 320), "white")
+    for top, line in ((60, "Open today"), (200, "Gate 42")):
+        ImageDraw.Draw(page).text((30, top), line, "black", ImageFont.load_default(44))
+    page.save(tmp_path / "page.png")
+    read = run_example(tmp_path / "app", "read_text.py", tmp_path / "page.png")
+    assert read.replace(" ", "").split() == ["Opentoday", "Gate42"]

@@ -22,7 +22,10 @@ def test_the_bundle_holds_every_variants_binary_and_wrappers_and_the_extras(buil
     members = members_of(bundle)
     each = ["accuracy.json", "context.bin", "context.json", "model_ctx.16.onnx", "model_ctx.8.onnx"]
     variants = [f"verify/{soc}/{name}" for soc in ("SM8550", "SM8650") for name in each]
-    assert list(members) == ["manifest.json", "SHA256SUMS", "files/wörter.txt", *variants]
+    examples = [f"examples/{name}" for name in ("Check.kt", "check.c", "qnn_loader.h", "run.py")]
+    first = ["manifest.json", "SHA256SUMS", "README.md", *examples, "files/wörter.txt"]
+    golden = [name for name in members if name.startswith("golden/")]
+    assert list(members) == [*first, *golden, "include/graphs.h", *variants] and len(golden) >= 4
     assert (
         members["verify/SM8550/context.bin"] == (built / "artifacts/compile/SM8550/context.bin").read_bytes()
     )

@@ -68,7 +68,7 @@ def test_so_does_one_in_a_header_or_in_padding(bundle, tmp_path, place):
             "manifest.json has",
         ),
         (lambda m: m | {"manifest.json": b"{"}, "manifest.json is not the file"),
-        (lambda m: m | {"SHA256SUMS": m["SHA256SUMS"] + b"junk\n"}, "SHA256SUMS:13"),
+        (lambda m: m | {"SHA256SUMS": m["SHA256SUMS"].replace(b"\n", b"\njunk\n", 1)}, "SHA256SUMS:2"),
         (lambda m: with_checksums(m | {"manifest.json": b"[]"}), "no release manifest"),
         (lambda m: with_checksums(m | {"manifest.json": b'{"manifest_version": 2}'}), "format version 2"),
         (lambda m: {"model.onnx": b""}, "it has no manifest.json"),

@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -50,6 +52,18 @@ def htpforge(capsys, *words, fails=False):
     output = "".join(capsys.readouterr())
     assert bool(status) == fails, output
     return output
+
+
+def run_example(unpacked, name, *words, fails=False):
+    """What one of a bundle's Python examples printed, in a Python that cannot import htpforge."""
+    start = (
+        "import runpy, sys; sys.modules['htpforge'] = None; del sys.argv[0]; sys.path[0] = 'examples'; "
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    command = [sys.executable, "-B", "-c", start, f"examples/{name}", *words]
+    done = subprocess.run(command, cwd=unpacked, capture_output=True, text=True)
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
+    return done.stdout + done.stderr * fails
 
 
 def write_model(path, shape=(1, 3, 8, "width")):

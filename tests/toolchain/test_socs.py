@@ -91,6 +91,6 @@ def test_the_library_agrees_with_the_table(soc, monkeypatch):
                 return False
             return describe_binary(worker, binary)["soc_id"] == soc.id
 
-    # The compiler takes fp16 for SM8350, but it is reported to fail on the device.
-    assert takes(dtype=DataType.FLOAT_16) == (soc.fp16 or soc.name == "SM8350")
+    # The compiler takes fp16 for SM8350, where it is reported to fail, and for the smaller SM7450.
+    assert takes(dtype=DataType.FLOAT_16) == (soc.fp16 or soc.name in ("SM8350", "SM7450"))
     assert takes(dtype=DataType.UFIXED_POINT_16, weight_bits=16) == soc.wide_weights

@@ -22,6 +22,7 @@ COMMANDS = {
     "wrap": "write the ONNX wrapper for a context binary",
     "align": "give a float model the inputs and outputs of its QNN graph",
     "check": "verify a release bundle, or name what HTP cannot run of a model",
+    "device-test": "run a bundle's golden pairs on a device, and time them",
     "diff": "compare two release bundles",
     "freeze": "keep the current calibrations in the repo, for every CPU to build from",
     "reproduce": "rebuild from nothing in another folder, and compare",
@@ -45,7 +46,7 @@ def _main(argv: list[str] | None) -> int:
     for name, summary in COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if words[:1] == [name]:  # Import only the chosen one: some of them load onnx.
-            module = importlib.import_module(f"{__name__}.{name}")
+            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             module.configure(subparser)
             subparser.set_defaults(handler=module.run)
     args = parser.parse_args(words)

@@ -18,12 +18,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     socs = [find_soc(name) for name in args.names] or all_socs()
     if args.json:
-        rows = [{**asdict(soc), "arch": f"v{soc.arch}", "w16a16": soc.wide_weights} for soc in socs]
+        rows = [
+            {
+                **asdict(soc),
+                "arch": f"v{soc.arch}",
+                "w16a16": soc.wide_weights,
+                "share_weights": soc.shares_weights,
+            }
+            for soc in socs
+        ]
         print(json.dumps(rows, indent=2))
         return
-    table = [["SoC", "id", "arch", "VTCM", "fp16", "w16a16", "also known as"]]
+    table = [["SoC", "id", "arch", "VTCM", "fp16", "w16a16", "share_weights", "also known as"]]
     for soc in socs:
-        abilities = ["yes" if able else "no" for able in (soc.fp16, soc.wide_weights)]
+        abilities = ["yes" if able else "no" for able in (soc.fp16, soc.wide_weights, soc.shares_weights)]
         table.append(
             [soc.name, str(soc.id), f"v{soc.arch}", f"{soc.vtcm_mb} MB", *abilities, ", ".join(soc.aliases)]
         )

@@ -76,6 +76,7 @@ class Task:
     env: dict[str, str | None] = field(default_factory=dict)  # None takes the caller's value.
     code: list[str] = field(default_factory=list)  # Keys of `Plan.code`.
     timeout: float | None = None
+    varying: list[str] = field(default_factory=list)  # The outputs that differ from run to run.
 
     @property
     def folder(self) -> str:

@@ -257,6 +257,7 @@ class TaskMaker:
                 for tag in each or [""]:
                     task.outputs[name + tag], types[name + tag] = stem + tag + suffix, output.type
                     self.wiring.declared[task.name, name + tag] = output
+                    task.varying += [name + tag] * output.varies
         taken: dict[PurePosixPath, str] = {}
         for name, file in task.outputs.items():
             path, place = PurePosixPath(file), draft.at("outputs", name)

@@ -10,6 +10,7 @@ from htpforge.errors import UserError, did_you_mean
 
 FIRST_ARCH_WITH_16_BIT_WEIGHTS = 73
 STAND_IN = "QCS9100"
+FIRST_ARCH_THAT_SHARES, MOST_SHARING_GRAPHS = 73, 64
 FIRST_MODERN_ARCH = 73
 """From here on, all chips round a layer's result in one way. Those before have another."""
 
@@ -34,6 +35,11 @@ class Soc:
     def wide_weights(self) -> bool:
         """Whether convolutions and matrix products take 16-bit weights."""
         return self.arch >= FIRST_ARCH_WITH_16_BIT_WEIGHTS
+
+    @property
+    def shares_weights(self) -> bool:
+        """Between the graphs of a binary. The compiler would do it for any chip."""
+        return self.arch >= FIRST_ARCH_THAT_SHARES
 
 
 @dataclass(frozen=True)
@@ -73,8 +79,28 @@ def find_soc(name: str) -> Soc:
     for spelling, soc in spellings.items():
         if _folded(spelling) == _folded(name):
             return soc
-    hint = _hint_for_number(name) or did_you_mean(name, spellings)
+    hint = _hint_for_number(name) or _hint_for_name(name, spellings)
     raise UserError(f"Unknown SoC {name!r}. {hint}".strip(), "Run `htpforge socs` to list the known ones.")
+
+
+def reported_soc(name: str) -> Soc | None:
+    """By what a device calls its chip, such as SM8650-AC or SM8550P."""
+    return next(
+        (soc for soc in all_socs() if re.fullmatch(f"{soc.name}P?(-.*)?", name.strip().upper())), None
+    )
+
+
+def check_sharing(soc: Soc, graphs: int) -> None:
+    if graphs > 1 and not soc.shares_weights:
+        raise UserError(
+            f"{soc.name} is HTP v{soc.arch}, and graphs share weights only from v{FIRST_ARCH_THAT_SHARES} on.",
+            f"Remove share_weights for {soc.name}.",
+        )
+    if graphs > MOST_SHARING_GRAPHS:
+        raise UserError(
+            f"At most {MOST_SHARING_GRAPHS} graphs can share weights, and this binary has {graphs}.",
+            "Gather fewer.",
+        )
 
 
 def soc_with_id(soc_id: int) -> Soc | None:
@@ -91,6 +117,21 @@ def check_vtcm(soc: Soc, vtcm_mb: int) -> None:
 
 def _folded(name: str) -> str:
     return re.sub(r"qualcomm|snapdragon|[\s_®™-]", "", name.lower()).replace("plus", "+")
+
+
+def _hint_for_name(name: str, spellings: dict[str, Soc]) -> str:
+    """A like name is often another chip. So one is offered only for a slip that leaves the digits as they are."""
+    digits = sorted(re.sub(r"\D", "", name))
+    marks = re.findall(r"\+|(?<=\d)s", _folded(name))
+    alike = [
+        each
+        for each in spellings
+        if sorted(re.sub(r"\D", "", each)) == digits and re.findall(r"\+|(?<=\d)s", _folded(each)) == marks
+    ]
+    if hint := did_you_mean(name, alike):
+        soc = spellings[hint.removeprefix("Did you mean ").removesuffix("?")]
+        return f"{hint} That is HTP v{soc.arch}, and its binaries run on no other chip."
+    return "A chip with a like name may have another architecture, and cannot stand in for it."
 
 
 def _hint_for_number(name: str) -> str:

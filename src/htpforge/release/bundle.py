@@ -12,6 +12,7 @@ from typing import Any
 
 from htpforge.errors import UserError
 from htpforge.release import provenance
+from htpforge.release.app.guides import chips_of, for_the_app
 from htpforge.release.archive import write_archive
 from htpforge.sources.receipt import sha256_of
 
@@ -31,6 +32,19 @@ class Verified:
     files: Mapping[str, Path]
     accuracy_file: Path
     profiles: Sequence[Mapping[str, Any]] = ()  # Of any of the release's binaries.
+    app_folder: Path | None = None  # See verify/for_app.py.
+
+    @cached_property
+    def app(self) -> dict[str, Any]:
+        """Its index, with each file's path in the bundle."""
+        if not self.app_folder:
+            return {"golden": {}, "wholes": {}, "postprocess": {}}
+
+        def placed(entry: dict[str, Any]) -> dict[str, Any]:
+            names = (key for key in ("file", "dictionary") if isinstance(entry.get(key), str))
+            return entry | {key: _app_member(entry[key]) for key in names}
+
+        return json.loads((self.app_folder / "app.json").read_bytes(), object_hook=placed)
 
     @property
     def profile(self) -> Mapping[str, Any] | None:
@@ -81,7 +95,17 @@ def write_bundle(
     for binary in binaries:
         _require_passed(binary)
     extra_files = [member for extra in extras for member in _extra_members(*extra)]
-    members = _distinct([*(member for binary in binaries for member in binary.members()), *extra_files])
+    entries = [_entry(binary) | {"path": binary.member("context")} for binary in binaries]
+    folders = (binary.app_folder for binary in binaries if binary.app_folder)
+    shared = {
+        _app_member(file.name): file
+        for folder in folders
+        for file in folder.iterdir()
+        if file.suffix != ".json"
+    }
+    guides = for_the_app(name, version, entries, [member for member, _ in extra_files])
+    own = (member for binary in binaries for member in binary.members())
+    members = _distinct([*own, *extra_files, *shared.items(), *guides.items()])
     digests = {member: _sha256(content) for member, content in members.items()}
 
     def describe(member: str, file: Path) -> dict[str, Any]:
@@ -91,7 +115,9 @@ def write_bundle(
         "manifest_version": MANIFEST_VERSION,
         "name": name,
         "version": version,
-        "binaries": [_entry(b) | describe(b.member("context"), b.files["context"]) for b in binaries],
+        "binaries": [
+            e | describe(e["path"], b.files["context"]) for e, b in zip(entries, binaries, strict=True)
+        ],
         "files": [describe(member, file) for member, file in sorted(extra_files)],
         "provenance": provenance.statement(name, digests, tasks),
     }
@@ -100,6 +126,10 @@ def write_bundle(
     checksums = "".join(f"{digest}  {member}\n" for member, digest in listed.items()).encode()
     write_archive(path, {MANIFEST: text, CHECKSUMS: checksums, **members})
     return manifest
+
+
+def _app_member(name: str) -> str:
+    return f"{'dictionaries' if name.endswith('.txt') else 'golden'}/{name}"
 
 
 def json_bytes(value: Any) -> bytes:
@@ -133,13 +163,15 @@ def by_graph(accuracy: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _entry(binary: Verified) -> dict[str, Any]:
-    measured = by_graph(binary.accuracy)
+    measured, pairs = by_graph(binary.accuracy), binary.app["wholes"]
+    wholes = [each | {"golden": pairs.get(each["name"])} for each in binary.info.get("placement", ())]
     return {
-        **({"placement": binary.info["placement"]} if "placement" in binary.info else {}),
+        **({"placement": wholes} if wholes else {}),
         "stage": binary.stage,
         "variant": binary.variant,
         "axes": dict(binary.axes),
         **{key: binary.info[key] for key in _TARGET_KEYS},
+        "chips": chips_of(binary.info),
         "shared_weights": bool(binary.info.get("shared_weights_bytes")),
         **({"memory_mb": binary.profile["memory_mb"]} if binary.profile else {}),
         "graphs": [_graph(binary, graph, measured[graph["name"]]) for graph in binary.info["graphs"]],
@@ -155,6 +187,11 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
     return {
         **{key: graph[key] for key in ("name", "axes", "inputs", "outputs")},
         **({"profile": profiled[graph["name"]]} if profiled else {}),
+        **{
+            key: binary.app[key][graph["name"]]
+            for key in ("golden", "postprocess")
+            if graph["name"] in binary.app[key]
+        },
         "wrapper": wrapper and binary.member(wrapper),
         "preprocess": measured["preprocess"],
         "accuracy": {

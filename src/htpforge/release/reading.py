@@ -76,6 +76,19 @@ def check_bundle(path: Path) -> Manifest:
     return manifest
 
 
+def read_member(path: Path, name: str) -> bytes:
+    """One file of a bundle that has been checked. A name that it does not list is never opened."""
+    if path.is_dir():
+        if name in (line.partition("  ")[2] for line in (path / CHECKSUMS).read_text("utf-8").splitlines()):
+            return (path / name).read_bytes()
+    else:
+        with tarfile.open(path, "r:gz", encoding="utf-8") as archive:
+            for member in archive:
+                if member.name.removeprefix("./") == name and (content := archive.extractfile(member)):
+                    return content.read()
+    raise UserError(f"{path}: {name} is missing, though the manifest names it.", _AGAIN)
+
+
 def read_manifest(path: Path) -> Manifest:
     """From a bundle, which is checked, or from a manifest.json by itself."""
     if path.suffix == ".json" and path.is_file():

@@ -36,9 +36,7 @@ class Emulator:
     name = "emulator"
 
     def __init__(self, binary: Path | bytes, info: Info, *, sdk: str | Path | None = None) -> None:
-        self._data = binary if isinstance(binary, bytes) else Path(binary).read_bytes()
-        if info.get("unshared_sha256") and not isinstance(binary, bytes):
-            self._data = _twin(Path(binary), self._data, info) or self._data
+        self._data = loadable(binary, info)
         self._label = "The binary" if isinstance(binary, bytes) else str(binary)
         self._info, self._sdk = info, sdk
         self._workers: list[Worker] = []
@@ -91,6 +89,13 @@ def emulate(
 def _interface(info: Info) -> set[tuple[object, ...]]:
     ports = ((graph, port) for graph in info["graphs"] for port in [*graph["inputs"], *graph["outputs"]])
     return {(graph["name"], port["name"], port["dtype"], *port["shape"]) for graph, port in ports}
+
+
+def loadable(binary: Path | bytes, info: Info) -> bytes:
+    """The binary, or its twin if it has one."""
+    data = binary if isinstance(binary, bytes) else Path(binary).read_bytes()
+    has_twin = info.get("unshared_sha256") and not isinstance(binary, bytes)
+    return (_twin(Path(binary), data, info) if has_twin else None) or data  # type: ignore[arg-type]
 
 
 def _twin(binary: Path, data: bytes, info: Info) -> bytes | None:

@@ -105,7 +105,7 @@ def measure(
         "context_sha256": info["sha256"],
         "ran_on": runner.name,
         # The emulator cannot load shared weights, so it runs the same graphs compiled without sharing.
-        "ran_unshared_twin": bool(info.get("shared_weights_bytes")),
+        "ran_unshared_twin": bool(info.get("shared_weights_bytes")) and runner.name == "emulator",
         "sqnr_db": min(
             (
                 p["sqnr_db"]

@@ -84,7 +84,7 @@ def compare(
                 if name in by_part
                 else {}
             )
-            | ({"paired_rows": rows[name].tolist()} if name in rows else {})
+            | (_describe_rows(*rows[name].tolist()) if name in rows else {})
             for name, values in worst[0].expected.items()
         ],
         "metric": {"name": function_name(metric), "value": round(float(np.mean(measured)), 6)}
@@ -155,6 +155,10 @@ def _describe_output(name: str, dtype: np.dtype, scores: list[Score], samples: S
         "top1_agreement": None if agreement is None else round(agreement, 6),
         "worst_sample": {"source": samples.sources[worst], "sqnr_db": round(scores[worst].sqnr_db, 2)},
     }
+
+
+def _describe_rows(found: int, total: int) -> dict[str, Any]:
+    return {"paired_rows": [found, total]} | ({"sqnr_db": 0.0, "cosine": 0.0} if total and not found else {})
 
 
 def _describe_part(part: Part, total: Score) -> dict[str, Any]:

@@ -13,7 +13,9 @@ def headline(accuracy: Entry) -> str:
     if task := graph["task"]:
         metric = task["metrics"][task["gated"]]
         figures.insert(0, f"{task['gated']} {metric['binary']:.4g} (float {metric['float']:.4g})")
-    return f"{', '.join(figures) or 'passed'} on {_count(graph['samples'])}"
+    return f"{', '.join(figures) or 'passed'} on {_count(graph['samples'])}" + ", on the device" * (
+        accuracy["ran_on"] == "device"
+    )
 
 
 def _count(samples: Entry) -> str:

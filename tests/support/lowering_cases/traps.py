@@ -44,6 +44,9 @@ def stacked(first, second):
 
 TRAPS = {
     "rows into squares": squares(),
+    "swish over tiles": with_itself(
+        lambda x: op("Mul", x, op("Sigmoid", x)), op("Conv", real(1, 4, 12, 5), weights(8, 4, 1, 1))
+    ),
     "shifted after a transposed": op(
         "Add",
         op("ConvTranspose", real(1, 9, 8, 6), weights(9, 12, 2, 2), weights(12), strides=[2, 2]),

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from htpforge import __version__
 from htpforge.engine.keys.drift import CAUSES, Entry, drift, why_outputs_vary
-from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest
-from htpforge.engine.store.content import sha256_of
+from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest, recorded_outputs
 from htpforge.engine.store.store import Outputs
 from htpforge.errors import UserError
 from htpforge.pipeline.files import write_json
@@ -100,7 +99,7 @@ class Lock:
     def check_outputs(self, key: TaskKey, outputs: Outputs) -> None:
         if self._locked is None:
             return
-        locked, made = self._locked[key.task.name], {name: sha256_of(ref) for name, ref in outputs.items()}
+        locked, made = self._locked[key.task.name], recorded_outputs(key.task, outputs)
         if lines := drift(locked, {"outputs": made}, ["outputs"]):
             cause = why_outputs_vary(self._keys.plan.stages[key.task.stage])
             head = f"its outputs have drifted from {LOCK}, though its inputs and tools have not:"

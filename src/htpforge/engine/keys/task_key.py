@@ -295,9 +295,13 @@ class TaskKeys:
             "tools": dict(sorted(tools.items())),
             "sources": _hashes(dict(sorted(sources.items()))),
             "inputs": _hashes(inputs),
-            "outputs": _hashes(self.done[name].outputs) if name in self.done else {},
+            "outputs": recorded_outputs(task, self.done[name].outputs) if name in self.done else {},
             "warnings": self.done[name].warnings if name in self.done else [],
         }
+
+
+def recorded_outputs(task: Task, refs: Mapping[str, str]) -> dict[str, str]:
+    return _hashes({name: ref for name, ref in refs.items() if name not in task.varying})
 
 
 def _hashes(refs: Mapping[str, str]) -> dict[str, str]:

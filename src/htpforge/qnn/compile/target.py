@@ -7,7 +7,7 @@ from pathlib import Path
 from htpforge.api import OptionError, Options, Planned
 from htpforge.errors import UserError
 from htpforge.qnn.sdk import library
-from htpforge.qnn.socs import FIRST_ARCH_WITH_16_BIT_WEIGHTS, Soc, Target, check_vtcm, find_soc
+from htpforge.qnn.socs import FIRST_ARCH_WITH_16_BIT_WEIGHTS, Soc, Target, check_sharing, check_vtcm, find_soc
 
 _TUNED_LEVELS = 3, 2  # Level 1 only saves compile time.
 
@@ -22,7 +22,7 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
         for task in upstream:
             if task.uses == "calibrate":
                 _check_precision(soc, task)
-    if options["backend"] == "ort" and any(task.options.get("cpu_fallback") is True for task in upstream):
+    if options.get("backend") == "ort" and any(task.options.get("cpu_fallback") is True for task in upstream):
         raise OptionError(
             "backend",
             "backend: ort compiles a model as one graph, but simplify has cpu_fallback: true.",
@@ -38,6 +38,10 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
     checked |= {"soc": soc.name, "vtcm_mb": int(options.get("vtcm_mb", soc.vtcm_mb))}
     with _about("vtcm_mb"):
         check_vtcm(soc, checked["vtcm_mb"])
+    with _about("share_weights"):
+        check_sharing(
+            soc, sum(task.uses == "qnn_codegen" for task in upstream) * bool(options.get("share_weights"))
+        )
     if "sdk" in options or ("qnn_version" in options and library.is_installed()):
         from htpforge.qnn.sdk.process import Worker  # Not at the top: every doit run imports this module.
 

@@ -78,7 +78,7 @@ def model_cpp(graph: Graph) -> str:
         functions[f"addNode_{node_ids[node.name]}"] = _add_node(node, graph)
     calls = "\n".join(f"  VALIDATE({function}(model), err);" for function in functions)
     bodies = [_function(name, body) for name, body in functions.items()]
-    return "\n".join([_HEAD, *bodies, _TAIL.format(name=_string(graph.name), calls=calls)])
+    return "\n".join([_HEAD, *bodies, _TAIL.format(name=c_string(graph.name), calls=calls)])
 
 
 def _function(name: str, body: list[str]) -> str:
@@ -90,20 +90,20 @@ def _add_tensor(tensor: Tensor, identifier: str) -> list[str]:
     lines: list[str] = []
     buffer = (f"BINVARSTART({identifier})", f"BINLEN({identifier})") if tensor.role is Role.CONSTANT else None
     value = _tensor(lines, tensor, "tensor", buffer)
-    return [*lines, f"VALIDATE(model.addTensor({_string(tensor.name)}, {value}), err);"]
+    return [*lines, f"VALIDATE(model.addTensor({c_string(tensor.name)}, {value}), err);"]
 
 
 def _add_node(node: Node, graph: Graph) -> list[str]:
-    lines = [f"// From {_string(node.origin)}"] if node.origin else []
+    lines = [f"// From {c_string(node.origin)}"] if node.origin else []
     params = [_param(lines, *item, f"param{i}") for i, item in enumerate(sorted(node.params.items()))]
     outputs = [_tensor(lines, graph.tensors[name], f"output{i}") for i, name in enumerate(node.outputs)]
-    inputs = [_string(name) for name in node.inputs]
+    inputs = [c_string(name) for name in node.inputs]
     arguments = [
         f"{_array(lines, 'Qnn_Param_t', 'params', params, one_a_line=True)}, {len(params)}",
         f"{_array(lines, 'const char*', 'inputs', inputs)}, {len(inputs)}",
         f"{_array(lines, 'Qnn_Tensor_t', 'outputs', outputs, one_a_line=True)}, {len(outputs)}",
     ]
-    names = ", ".join(_string(text) for text in (node.name, OP_PACKAGE.decode(), node.type))
+    names = ", ".join(c_string(text) for text in (node.name, OP_PACKAGE.decode(), node.type))
     return [
         *lines,
         f"VALIDATE(model.addNode(QNN_OPCONFIG_VERSION_1, {names},\n    {', '.join(arguments)}), err);",
@@ -115,12 +115,12 @@ def _param(lines: list[str], name: str, value: Scalar | Tensor, label: str) -> s
         ctype, [literal] = _literals(value.value, value.dtype)
         member = "bool8" if value.dtype is DataType.BOOL_8 else ctype.removesuffix("_t")
         scalar = f"(Qnn_Scalar_t) {{QNN_DATATYPE_{value.dtype.name}, {{.{member}Value = {literal}}}}}"
-        return f"{{.paramType=QNN_PARAMTYPE_SCALAR, .name={_string(name)}, {{.scalarParam= {scalar}}}}}"
+        return f"{{.paramType=QNN_PARAMTYPE_SCALAR, .name={c_string(name)}, {{.scalarParam= {scalar}}}}}"
     ctype, literals = _literals(value.data, value.dtype)
     data = _array(lines, ctype, f"data_{label}", literals)
     buffer = (f"(uint8_t*){data}", str(len(literals) * value.dtype.numpy.itemsize)) if literals else None
     tensor = _tensor(lines, value, label, buffer)
-    return f"{{.paramType=QNN_PARAMTYPE_TENSOR, .name={_string(name)}, {{.tensorParam={tensor}}}}}"
+    return f"{{.paramType=QNN_PARAMTYPE_TENSOR, .name={c_string(name)}, {{.tensorParam={tensor}}}}}"
 
 
 def _tensor(lines: list[str], tensor: Tensor, label: str, buffer: tuple[str, str] | None = None) -> str:
@@ -129,7 +129,7 @@ def _tensor(lines: list[str], tensor: Tensor, label: str, buffer: tuple[str, str
     data, size = buffer or ("nullptr", "0")
     return (
         f"(Qnn_Tensor_t) {{.version= QNN_TENSOR_VERSION_2, {{.v2= {{\n"
-        f"    .id=0, .name= {_string(tensor.name)}, .type= QNN_TENSOR_TYPE_{_ROLES[tensor.role]},\n"
+        f"    .id=0, .name= {c_string(tensor.name)}, .type= QNN_TENSOR_TYPE_{_ROLES[tensor.role]},\n"
         f"    .dataFormat= QNN_TENSOR_DATA_FORMAT_DENSE, .dataType= QNN_DATATYPE_{tensor.dtype.name},\n"
         f"    .quantizeParams= {{{_quantization(lines, tensor, label)}}},\n"
         f"    .rank= {len(tensor.shape)}, .dimensions={dimensions}, .memType= QNN_TENSORMEMTYPE_RAW,\n"
@@ -181,7 +181,7 @@ def _float(value: float) -> str:
     return '__builtin_nanf("")' if math.isnan(value) else f"{'-' if value < 0 else ''}__builtin_inff()"
 
 
-def _string(text: str) -> str:
+def c_string(text: str) -> str:
     """Octal escapes have a fixed length, unlike hex ones. A question mark could start a trigraph."""
     escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], text.encode())
     return f'"{escaped.decode()}"'

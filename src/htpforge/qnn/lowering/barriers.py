@@ -8,7 +8,7 @@ import numpy as np
 
 from htpforge.qnn.checks import LAYERS
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
-from htpforge.qnn.lowering.ops.activations import CLIP, RELU
+from htpforge.qnn.lowering.ops.activations import CLIP, RELU, SIGMOID
 from htpforge.qnn.lowering.ops.elementwise import BINARY
 
 _RECODINGS = ("Convert", "Transpose")
@@ -38,6 +38,9 @@ class _Around:
 
     def made_by(self, name: str, through: tuple[str, ...] = ()) -> str:
         return node.type if (node := self.maker(name, through)) else ""
+
+    def readers(self, name: str) -> list[Node]:
+        return self._readers[name]
 
     def read_by(self, node: Node, through: tuple[str, ...] = ()) -> set[str]:
         found = set()
@@ -104,6 +107,14 @@ def _rows_into_squares(around: _Around, node: Node, name: str) -> bool:
     return node.type == "Reshape" and len(shape) == 5 and shape[3] == shape[4] and is_product
 
 
+def _swish_over_tiles(around: _Around, node: Node, name: str) -> bool:
+    """The compiler makes one op of x * sigmoid(x). At 16 bits and past 8 rows, it can write over others."""
+    tensor = around.tensors[name]
+    is_sigmoid = node.type == "ElementWiseNeuron" and node.params["operation"] == Scalar(DataType.UINT_32, SIGMOID)
+    rows = tensor.shape[1] if len(tensor.shape) == 4 and tensor.dtype is DataType.UFIXED_POINT_16 else 0
+    return is_sigmoid and rows > 8 and any(_is_binary(x, "Mul") for x in around.readers(name))
+
+
 def _padded_then_reduced(around: _Around, node: Node, name: str) -> bool:
     """After a Resize, the reduction would read other values than the padding."""
     return node.type.startswith("Reduce") and around.made_by(name) == "Pad"
@@ -159,6 +170,7 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _padded_then_transposed,
     _padded_then_reduced,
     _rows_into_squares,
+    _swish_over_tiles,
     _shifted_after_a_transposed,
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,
