@@ -16,7 +16,7 @@ DEFAULT_TARGET_DB = 30
 def _measures(options: Mapping[str, Any]) -> bool:
     """Whether any layer may need a measured range."""
     precisions = [options["precision"], *(entry.get("precision") for entry in options["overrides"].values())]
-    return "encodings" in options or any(name not in ("fp16", "keep", None) for name in precisions)
+    return "encodings" in options or any(name not in ("fp16", None) for name in precisions)
 
 
 def _tools(options: Mapping[str, Any]) -> Mapping[str, str | Path]:
@@ -44,6 +44,24 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> dict[str, Any]:
                 f"`{name}` has no effect with precision: keep, which keeps the model's own encodings.",
                 f"Remove `{name}`, or start from the float model with another precision.",
             )
+    if "max_size_mb" in options and options["precision"] != "auto":
+        raise OptionError("max_size_mb", "only precision: auto aims at a size.", "Use that, or remove it.")
+    asked = [options["precision"], *(each.get("precision", "") for each in options["overrides"].values())]
+    is_narrow = "max_size_mb" in options or any(name.startswith("w4") for name in asked)
+    if "block_size" in options and not is_narrow:
+        raise OptionError(
+            "block_size", "block_size is for 4-bit weights, and there are none.", "Use precision: w4a16."
+        )
+    if is_narrow and options["weight_scheme"] == "per_tensor":
+        raise OptionError("weight_scheme", "4-bit weights cannot be per_tensor.", "Remove `weight_scheme`.")
+    if any(task.uses == "hf_to_onnx" for task in upstream) and not {*asked} <= {"w8a16", "w4a16", ""}:
+        raise OptionError(
+            "precision", "a language model takes w8a16 or w4a16.", "Use those, in `overrides` too."
+        )
+    if options.get("task") == "language_model":
+        raise OptionError(
+            "task", "precision: auto cannot aim at language_model.", "Keep that task on verify."
+        )
     if "soc" in options:
         try:
             soc = find_soc(options["soc"])

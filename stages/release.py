@@ -7,7 +7,7 @@ from htpforge.schemas import load
 
 @stage(
     inputs={
-        "accuracy": Input("accuracy", many=True, companions=("context", "app")),
+        "accuracy": Input("accuracy", many=True, companions=("context", "app", "tokenizer")),
         "profile": Input("profile", many=True, optional=True),
         "files": Input(optional=True, many=True),
     },
@@ -40,17 +40,13 @@ def release(ctx: Context) -> None:
                 f"Add a stage with `uses: verify` and `needs: [{task['stage']}]`, and need that instead.",
             )
     profiles = [json.loads(found.path.read_bytes()) for found in ctx.artifacts["profile"]]
-    binaries = [
-        Verified(
-            found.stage,
-            found.axes,
-            found.companions["context"].files,
-            found.path,
-            profiles,
-            found.companions["app"].path if "app" in found.companions else None,
-        )
-        for found in ctx.artifacts["accuracy"]
-    ]
+    binaries = []
+    for found in ctx.artifacts["accuracy"]:
+        given = {name: each.path for name, each in found.companions.items()}
+        parts = [each.files for name, each in found.companions.items() if name.split(".")[0] == "context"]
+        beside = given.get("app"), given.get("tokenizer")
+        own = [Verified(found.stage, found.axes, files, found.path, profiles, *beside) for files in parts]
+        binaries += sorted(own, key=lambda binary: binary.part)
     extras = [(found.variant, file) for found in ctx.artifacts["files"] for file in found.files.values()]
     extras += [("", file) for file in ctx.options["files"]]
     manifest = write_bundle(

@@ -1,9 +1,27 @@
 """Prepare the user's data for the model, and split it into calibration and held-out samples."""
 
-from htpforge import Context, Input, Output, stage
+from htpforge import Context, Input, Output, UserError, stage
 from htpforge.model.staged import external_data
 from htpforge.samples.input_list import listed_files
 from htpforge.schemas import load
+
+
+def _of_text(ctx: Context) -> None:
+    from htpforge.language.text import Text
+    from htpforge.samples.text import collect_text
+
+    inputs, options = ctx.inputs, ctx.options
+    if "data" not in inputs or {"preprocess", "random", "labels"} & {*options, *inputs}:
+        raise UserError(
+            "a language model's samples are text, with no `preprocess`, `random` or `labels`.",
+            "Give text or chats as `data`.",
+        )
+    sources = Text.read(inputs["tokenizer"]), inputs["data"], inputs.get("holdout")
+    written = collect_text(
+        ctx.outputs["samples"], *sources, options.get("limit"), options["holdout_fraction"]
+    )
+    ctx.outputs["labels"].write_text('{"version": 1}\n', encoding="utf-8")
+    ctx.note(f"{len(written.calibration)} windows of text for calibration, {len(written.holdout)} held out")
 
 
 @stage(
@@ -12,6 +30,7 @@ from htpforge.schemas import load
         "data": Input(optional=True, related=listed_files),
         "holdout": Input(optional=True, related=listed_files),
         "labels": Input(optional=True, many=True),
+        "tokenizer": Input("tokenizer", optional=True),
     },
     outputs={"samples": Output("samples", "samples"), "labels": Output("labels.json", "labels", minor=True)},
     options=load("stages/samples"),
@@ -23,6 +42,9 @@ def samples(ctx: Context) -> None:
     from htpforge.samples.reader import Reader
 
     options = ctx.options
+    if "tokenizer" in ctx.inputs:
+        _of_text(ctx)
+        return
     reader = Reader.for_model(
         ctx.inputs["model"], options.get("preprocess"), options["raw_layout"], options["raw_dtype"]
     )

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from htpforge.verify.accuracy import Reference
 
 DEFAULT_SQNR_DB = 20
+DEFAULT_RISE = 0.05
+LANGUAGE_MODEL = "language_model"
 FAILED_REPORT = "failed-report.html"
 
 
@@ -26,6 +28,17 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> dict[str, Any
             "min_metric", "min_metric has no metric to apply to.", "Add `metric: file.py:name`."
         )
     check_device(options)
+    if any(task.uses == "hf_to_onnx" for task in upstream):
+        options = check_task({"task": LANGUAGE_MODEL, "max_drop": DEFAULT_RISE} | options)
+        if options["task"] != LANGUAGE_MODEL or "metric" in options or options.get("golden") == "sample":
+            raise OptionError(
+                "task",
+                f"a language model takes task: {LANGUAGE_MODEL}, with no `metric` and no `golden: sample`.",
+                "Remove those.",
+            )
+    elif "steps" in options or check_task(options).get("task") == LANGUAGE_MODEL:
+        option = "steps" if "steps" in options else "task"
+        raise OptionError(option, f"that `{option}` is for a model from hf_to_onnx.", "Remove it.")
     options = check_task(options if "task" in options else {"min_sqnr_db": DEFAULT_SQNR_DB} | options)
     compiler = next((task.options for task in upstream if task.uses == "htp_compile"), {})
     return {"sdk": compiler["sdk"]} | options if "sdk" in compiler else options
@@ -49,24 +62,36 @@ def _reference(ctx: Context, axes: Mapping[str, str]) -> "Reference":
 def measure(ctx: Context) -> None:
     from htpforge.runners.choice import open_runner
     from htpforge.verify import accuracy
-    from htpforge.verify.for_app import write_for_app
+    from htpforge.verify.for_app import write_for_app, write_for_genie
 
-    binary = ctx.inputs["context"]
-    info = json.loads(binary.with_name("context.json").read_text(encoding="utf-8"))
-    folder, where = (
-        ctx.outputs["measurement"],
-        {key: ctx.options.get(key) for key in ("sdk", "device", "runtime")},
-    )
-    with open_runner(binary, info, **where) as runner:
-        result = accuracy.measure(runner, info, partial(_reference, ctx), ctx.options, ctx.progress)
-    folder.mkdir()
+    binaries = [found.path for found in ctx.artifacts["context"]]
+    parts = [(binary, json.loads(binary.with_name("context.json").read_bytes())) for binary in binaries]
+    (folder := ctx.outputs["measurement"]).mkdir()
+    get = ctx.options.get
+    opened = partial(open_runner, sdk=get("sdk"), device=get("device"), runtime=get("runtime"))
+    if ctx.options.get("task") == LANGUAGE_MODEL:
+        from htpforge.language.text import Text
+        from htpforge.verify.language import in_order, measure_language
+
+        settings = Text.read(ctx.inputs["tokenizer"]).settings
+        parts = in_order(parts, settings)
+        result = measure_language(parts, opened, _reference(ctx, {}), settings, ctx.options, ctx.progress)
+        write_for_genie(folder / "app", parts, ctx.options.get("sdk"), ctx.progress)
+    elif len(parts) > 1:
+        raise UserError("only the parts of a language model are verified together.", "Remove `gather` here.")
+    else:
+        with opened(*parts[0]) as runner:
+            result = accuracy.measure(
+                runner, parts[0][1], partial(_reference, ctx), ctx.options, ctx.progress
+            )
+        write_for_app(folder / "app", *parts[0], partial(_reference, ctx), ctx.options, result)
     (folder / "accuracy.json").write_text(json.dumps(result), encoding="utf-8")
-    write_for_app(folder / "app", binary, info, partial(_reference, ctx), ctx.options, result)
 
 
 @stage(
     inputs={
-        "context": Input("context"),
+        "context": Input("context", many=True),
+        "tokenizer": Input("tokenizer", optional=True),
         "model": Input("static_onnx", many=True, related=external_data),
         "source": Input("source_onnx", many=True, optional=True, related=external_data),
         "samples": Input("samples", many=True, companions=("labels",)),
@@ -133,14 +158,18 @@ def _failure(ctx: Context, result: Mapping[str, Any], failures: Sequence[tuple[A
         samples = (
             f"{graph['samples']['used']} {'random' if graph['samples']['random'] else 'held-out'} samples"
         )
-        lines.append(
-            f"graph {graph['name']} is not accurate enough, over {samples} on the {result['ran_on']}."
-        )
+        basis = f", over {samples} on the {result['ran_on']}" * ("language" not in graph)
+        lines.append(f"graph {graph['name']} is not accurate enough{basis}.")
         lines += [f"  {line}" for line in missed]
     first = failures[0][0]
-    advice = list(
-        advise(first, _reference(ctx, first["axes"]), ctx.options, find_soc(result["soc"]), ctx.progress)
-    )
+    if "language" in first:
+        advice = [
+            "Give calibrate more bits (`block_size: 32`, or w8a16), `recipe: accurate`, or text like this."
+        ]
+    else:
+        advice = list(
+            advise(first, _reference(ctx, first["axes"]), ctx.options, find_soc(result["soc"]), ctx.progress)
+        )
     assert ctx.evidence
     (ctx.evidence / FAILED_REPORT).write_bytes(render_failure(result, lines, advice).encode())
     (ctx.evidence / "failed-accuracy.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")

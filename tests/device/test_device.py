@@ -142,7 +142,16 @@ def test_the_arm_programs_compile_and_the_linux_one_runs_until_it_misses_a_libra
 
 
 @pytest.mark.parametrize(
-    "url", ["board", "http://board", "ssh://-oProxyCommand=x", "ssh://-l@board", "ssh://a:secret@b", "adb://", "adb://a/b;c"]
+    "url",
+    [
+        "board",
+        "http://board",
+        "ssh://-oProxyCommand=x",
+        "ssh://-l@board",
+        "ssh://a:secret@b",
+        "adb://",
+        "adb://a/b;c",
+    ],
 )
 def test_what_is_no_address_is_refused(url):
     with pytest.raises(UserError) as error:

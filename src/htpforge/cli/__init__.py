@@ -18,6 +18,7 @@ COMMANDS = {
     "socs": "list the known SoCs",
     "inspect": "describe a context binary or a model_net.json",
     "run": "try a context binary on the emulator",
+    "generate": "answer a prompt with a language model's bundle, through Genie on the emulator",
     "profile": "say which parts of a graph take the time",
     "wrap": "write the ONNX wrapper for a context binary",
     "align": "give a float model the inputs and outputs of its QNN graph",

@@ -25,6 +25,7 @@ from htpforge.sources.archives import unpacked
 from htpforge.sources.remote import fetch, parse_source
 from htpforge.starter import files
 from htpforge.starter.blockers import find_blockers
+from htpforge.starter.language import is_language_model, language_facts
 from htpforge.starter.model import Model, Shape, choose_shapes, dig, parse_shapes, read_model
 from htpforge.starter.task import Guess, guess_task
 
@@ -43,9 +44,12 @@ class _PrintSchema(argparse.Action):
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a Paddle model's folder or archive, an ONNX file, or a pinned URL of one")
+    add(
+        "model",
+        help="a Paddle model's folder or archive, an ONNX file, a pinned URL of one, or a language model's folder",
+    )
     add("--soc", required=True, nargs="+", action="extend", help="the chips, as `htpforge socs` lists them")
-    add("--samples", required=True, metavar="FOLDER", help="real inputs: images, .npy or .npz files")
+    add("--samples", required=True, metavar="FOLDER", help="real inputs: images, .npy or .npz files, or text")
     add("--shape", action="append", default=[], metavar="[INPUT=]1x3x48x320", help="an input's shape")
     add("--preprocess", metavar="YAML", help="the samples stage's option, such as '{resize: pad, mean: 0.5}'")
     add("--task", choices=list(TASKS), help="what verify scores (default: as the model suggests)")
@@ -56,6 +60,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the characters or classes (default: beside the model)",
     )
+    add("--parts", type=int, metavar="N", help="a language model's binaries (default: by its size)")
+    add("--context-length", type=int, metavar="N", help="a language model's most tokens (default: 1024)")
     add("--name", help="the release's name (default: the model's)")
     add("--into", type=Path, default=Path(), metavar="FOLDER", help="where to write (default: here)")
     add("--schema", action=_PrintSchema, nargs=0, help=f"only print {files.SCHEMA_FILE}, to renew it")
@@ -65,6 +71,35 @@ def run(args: argparse.Namespace) -> None:
     root = Path(os.path.realpath(args.into))
     files.refuse_if_taken(args.into)
     socs = list(dict.fromkeys(find_soc(name).name for word in args.soc for name in word.split(",") if name))
+    is_language = is_language_model(Path(args.model))
+    others = ("shape", "preprocess", "labels", "dictionary") if is_language else ("parts", "context_length")
+    for name in (name for name in others if getattr(args, name)):
+        raise UserError(f"--{name.replace('_', '-')} is not for such a model.", "Remove it.")
+    text, lines = (_for_language if is_language else _for_any)(args, root, socs or [find_soc("").name])
+    try:
+        make_plan(root, text.encode(), {})
+    except UserError as error:
+        raise UserError(f"Nothing was written, since the pipeline would not work:\n{error}") from None
+    print(*files.write_repo(root, text), "", *filter(None, lines), sep="\n")
+    change = "" if root == Path.cwd() else f"cd {shlex.quote(str(args.into))} && "
+    print(f"Next: {change}doit")
+
+
+def _for_language(args: argparse.Namespace, root: Path, socs: list[str]) -> tuple[str, list[str]]:
+    """The pipeline, and what to say of it."""
+    folder, samples = Path(args.model), Path(args.samples)
+    for path in (path for path in (folder, samples) if root.is_relative_to(path.resolve())):
+        raise UserError(f"{path} would hold the repo itself.", "Choose a folder outside it with --into.")
+    facts = language_facts(folder, samples, args.parts, args.context_length)
+    name = args.name or _name_of(Model(False, {}), args.model)
+    places = {"model": _from_root(folder, root), "samples": _from_root(samples, root)}
+    text = files.render_pipeline(kind="language", name=name, socs=socs, **places, **facts)
+    return text, [
+        f"{name}: {facts['family']}, with a context of {facts['context_length']}, for {', '.join(socs)}."
+    ]
+
+
+def _for_any(args: argparse.Namespace, root: Path, socs: list[str]) -> tuple[str, list[str]]:
     model, location = _open_model(args.model, root)
     has_images, sampled = _look_at_samples(Path(args.samples), root, list(model.inputs))
     shapes = choose_shapes(model, parse_shapes(args.shape, list(model.inputs)), sampled)
@@ -80,7 +115,7 @@ def run(args: argparse.Namespace) -> None:
     are_old = all(find_soc(soc).arch < FIRST_MODERN_ARCH for soc in socs)
     text = files.render_pipeline(
         name=name,
-        socs=socs or [find_soc("").name],
+        socs=socs,
         is_paddle=model.is_paddle,
         model=location,
         shapes=shapes,
@@ -95,16 +130,9 @@ def run(args: argparse.Namespace) -> None:
         gate=gate,
         gate_note=gate_note,
     )
-    try:
-        make_plan(root, text.encode(), {})
-    except UserError as error:
-        raise UserError(f"Nothing was written, since the pipeline would not work:\n{error}") from None
-    print(*files.write_repo(root, text), sep="\n")
     inputs = ", ".join(f"{input_name} {'x'.join(map(str, shape))}" for input_name, shape in shapes.items())
     notes = [f"Task: {gate['task']}." if "task" in gate else "", note, gate_note, fallback_note]
-    print(f"\n{name}: {inputs}, for {', '.join(socs)}.", *filter(None, notes), sep="\n")
-    change = "" if root == Path.cwd() else f"cd {shlex.quote(str(args.into))} && "
-    print(f"Next: {change}doit")
+    return text, [f"{name}: {inputs}, for {', '.join(socs)}.", *notes]
 
 
 def _why_fall_back(model: Model, shapes: dict[str, Shape]) -> str:

@@ -9,7 +9,11 @@ import numpy.typing as npt
 from htpforge.model.arrays import piecewise
 
 Range = tuple[float, float]
-WEIGHT_LIMITS = {8: 127, 16: 32639}
+BLOCK_SIZES = 16, 32
+"""Of 4-bit weights. Larger blocks compile, and crash the emulator at some shapes."""
+BLOCK_STEPS = 16
+"""In LPBQ a block's scale is 1 to 16 times its output channel's."""
+WEIGHT_LIMITS = {4: 7, 8: 127, 16: 32639}
 """HTP splits a 16-bit weight into two signed bytes, so 0x7F7F is the largest that it gets right."""
 
 
@@ -80,11 +84,37 @@ class Encoding:
         """The least and greatest value of a per-tensor encoding."""
         return self.step * (self.limits[0] - self.zero), self.step * (self.limits[1] - self.zero)
 
+    @cached_property
+    def in_bytes(self) -> "Encoding":
+        """For symmetric 4-bit weights: the 8-bit encoding, by output channel, that HTP unpacks them to."""
+        if self.bits != 4:
+            return self
+        if not self.block_size:
+            return Encoding.of("int8", self.scale, 0, self.axis)
+        others = [axis for axis in range(self.scale.ndim) if axis != self.axis]
+        channels = max(others, key=self.scale.shape.__getitem__)
+        return Encoding.of("int8", self.scale.max(self.axis) / BLOCK_STEPS, 0, channels)
+
+    @property
+    def block_steps(self) -> np.ndarray:
+        """Each block's scale in those of its channel, as [channel, block]."""
+        assert self.axis is not None
+        scales = np.moveaxis(self.scale, self.axis, -1).reshape(self.in_bytes.scale.size, -1)
+        return scales / self.in_bytes.scale[:, None]
+
+    @property
+    def is_lpbq(self) -> bool:
+        is_blocked = self.dtype == "int4" and self.block_size in BLOCK_SIZES and not self.zero_point.any()
+        return is_blocked and np.allclose(steps := self.block_steps, np.rint(steps).clip(1), 1e-5, 0)
+
     def spread(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """The scales and zero points, shaped to broadcast against a tensor."""
         if self.block_size and self.axis is not None:
             blocks = np.arange(shape[self.axis]) // self.block_size
-            return self.scale.take(blocks, self.axis), self.zero_point.take(blocks, self.axis)
+            zeros = (
+                self.zero_point.take(blocks, self.axis) if self.zero_point.any() else np.zeros((), np.int64)
+            )
+            return self.scale.take(blocks, self.axis), zeros
         dims = [-1 if axis == self.axis else 1 for axis in range(len(shape))]
         return self.scale.reshape(dims), self.zero_point.reshape(dims)
 

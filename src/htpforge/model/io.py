@@ -89,6 +89,17 @@ def save(model: onnx.ModelProto, path: Path, data: Path) -> None:
             file.write(model.SerializeToString(deterministic=True))
 
 
+def save_together(models: dict[Path, onnx.ModelProto], data: Path) -> None:
+    """Models with the same initializers, whose large weights are written once."""
+    first = next(iter(models.values()))
+    arrays = {t.name: weights.to_array(t) for t in first.graph.initializer if weights.is_mapped(t)}
+    placed = _with_data_file(first, arrays, data).graph.initializer
+    for path, model in models.items():
+        (model := copy.deepcopy(model)).graph.ClearField("initializer")
+        model.graph.initializer.extend(placed)
+        path.write_bytes(model.SerializeToString(deterministic=True))
+
+
 def _with_data_file(model: onnx.ModelProto, arrays: dict[str, np.ndarray], data: Path) -> onnx.ModelProto:
     model = copy.deepcopy(model)
     with data.open("wb") as file:

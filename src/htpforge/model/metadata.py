@@ -15,3 +15,6 @@ MOST_CONFIG_BYTES = 2 << 20
 
 PLACEMENT = "htpforge.placement"
 """On a model of which some nodes stay on the CPU: see `regions.Placement`."""
+
+LANGUAGE = "htpforge.language"
+"""On a language model: see `language.settings.Settings`."""

@@ -102,6 +102,8 @@ _ROWS = {
     "Conv ConvTranspose": OpFacts(_LINEAR, (_X, _WEIGHT, _BIAS), channels_first=True),
     "Gemm": OpFacts(_LINEAR, (_X, _WEIGHT, _BIAS)),
     "MatMul": OpFacts(_LINEAR, (_X, _WEIGHT), rearranges=True),
+    "RMSNormalization": OpFacts(_NORM, rearranges=True),
+    "RotaryEmbedding": OpFacts(rearranges=True),
     "LayerNormalization": OpFacts(_NORM, (_X, _GAIN, _BIAS)),
     "GroupNormalization InstanceNormalization": OpFacts(_NORM, (_X, _GAIN, _BIAS), channels_first=True),
     "BatchNormalization": OpFacts(_NORM, (_X, _GAIN, _BIAS, _SETTING, _SETTING), channels_first=True),

@@ -1,19 +1,22 @@
 """How a model travels between stages: as an ONNX file, and a data file that is empty below 2 GB."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from htpforge.api import Context, Output
+from htpforge.api import Context, Options, Output
 
 if TYPE_CHECKING:
     import onnx
 
 
-def model_outputs(name: str, stem: str, type: str, *, minor: bool = False) -> dict[str, Output]:
+def model_outputs(
+    name: str, stem: str, type: str, *, minor: bool = False, when: Callable[[Options], bool] | None = None
+) -> dict[str, Output]:
     data = f"{name}_data"
     return {
-        name: Output(f"{stem}.onnx", type, refers_to=(data,), minor=minor),
-        data: Output(f"{stem}.data", minor=True),
+        name: Output(f"{stem}.onnx", type, refers_to=(data,), minor=minor, when=when),
+        data: Output(f"{stem}.data", minor=True, when=when),
     }
 
 

@@ -65,7 +65,7 @@ def _problem_with(tensor: Tensor) -> str:
     if encoding.axis is not None and not 0 <= encoding.axis < len(tensor.shape):
         return f"has rank {len(tensor.shape)} but is quantized along axis {encoding.axis}"
     if encoding.block_size:
-        return "is quantized in blocks, which htpforge does not compile"
+        return "" if encoding.is_lpbq else "is quantized in blocks that are not LPBQ"
     wanted = 1 if encoding.axis is None else tensor.shape[encoding.axis]
     if encoding.scale.size != wanted:
         return f"needs {wanted} scales and offsets, and has {encoding.scale.size}"

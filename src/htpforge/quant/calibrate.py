@@ -1,5 +1,6 @@
 """From a static model to a QDQ model."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,18 +8,22 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from htpforge.api import OptionError, Progress, no_progress
-from htpforge.errors import UserError
+from htpforge.errors import BuildWarning, UserError
+from htpforge.language.settings import Settings
 from htpforge.model.metadata import RECIPE
 from htpforge.model.regions import Placement
 from htpforge.model.static import StaticModel
 from htpforge.qnn.socs import find_soc
+from htpforge.quant.core.four_bits import with_four_bits
 from htpforge.quant.core.ranges import Measured
 from htpforge.quant.core.read import read_model
 from htpforge.quant.core.scheme import DEFAULT_SOC, FP16, PRECISIONS, Scheme, with_overrides
+from htpforge.quant.decoder import calibrate_decoder
 from htpforge.quant.formats.equalized import write_factors
 from htpforge.quant.formats.export import to_qdq
 from htpforge.quant.formats.given import with_encodings
 from htpforge.quant.formats.qdq import is_quantized, read_grids
+from htpforge.quant.formats.weight_only import has_narrow_weights_only, restored, with_own_grids
 from htpforge.quant.improve.equalize import Prepared
 from htpforge.quant.regions import by_region
 from htpforge.quant.search.recipes import Calibrator, Quantized
@@ -30,6 +35,8 @@ if TYPE_CHECKING:
 
 def calibrate(model: onnx.ModelProto, calibration: Split | None, **options: Any) -> onnx.ModelProto:
     """The options are those of the `calibrate` stage. A float tensor with no Q and DQ is fp16 on HTP."""
+    if settings := Settings.of(model.metadata_props):
+        return _calibrate_language(model, settings, calibration, options)
     if not Placement.of(model):
         return _calibrate(model, calibration, **options)
     if options.get("evaluation"):
@@ -39,7 +46,14 @@ def calibrate(model: onnx.ModelProto, calibration: Split | None, **options: Any)
             "Give `target_sqnr_db`, which each graph's outputs then reach, and keep `task` on verify.",
         )
     whole = StaticModel.of(model, infer=False)
-    _check_source(whole, options.get("precision", "w8a16"))
+    if "max_size_mb" in options:
+        raise OptionError(
+            "max_size_mb",
+            "max_size_mb is for a model that is one graph, and this one has nodes on the CPU.",
+            "Use precision: w4a16, with `overrides` for the layers that need 8 bits.",
+        )
+    if not has_narrow_weights_only(whole):
+        _check_source(whole, options.get("precision", "w8a16"))
     with_overrides(whole, Scheme(FP16), options.get("overrides") or {})  # Each name must match somewhere.
 
     def one(piece: onnx.ModelProto, samples: Split | None) -> onnx.ModelProto:
@@ -47,6 +61,30 @@ def calibrate(model: onnx.ModelProto, calibration: Split | None, **options: Any)
         return piece if is_left else _calibrate(piece, samples, whole, **options)
 
     return by_region(model, calibration, one)
+
+
+def _calibrate_language(
+    model: onnx.ModelProto, settings: Settings, calibration: Split | None, options: Mapping[str, Any]
+) -> onnx.ModelProto:
+    precision = options.get("precision", "w8a16")
+    if precision not in PRECISIONS or "encodings" in options or options.get("weight_scheme") == "per_tensor":
+        raise OptionError(
+            "precision",
+            "a language model takes no auto, keep, `encodings` or per_tensor weights.",
+            "Use precision: w8a16 or w4a16.",
+        )
+    if not calibration:
+        raise UserError(
+            "a language model needs w8a16 or w4a16, and text to calibrate on.",
+            "List a samples stage in `needs`.",
+        )
+    soc, size = find_soc(options.get("soc", DEFAULT_SOC.name)), options.get("block_size", 0)
+    scheme, overrides = (
+        Scheme(PRECISIONS[precision], soc=soc, block_size=size),
+        options.get("overrides") or {},
+    )
+    recipe, progress = options.get("recipe", "accurate"), options.get("progress", no_progress)
+    return calibrate_decoder(model, settings, calibration, scheme, overrides, recipe, progress)
 
 
 def _calibrate(
@@ -64,10 +102,19 @@ def _calibrate(
     overrides: Mapping[str, Mapping[str, Any]] | None = None,
     encodings: Path | None = None,
     soc: str = DEFAULT_SOC.name,
+    block_size: int = 0,
+    max_size_mb: float | None = None,
     progress: Progress = no_progress,
 ) -> onnx.ModelProto:
     """`whole` is the model that this one is a part of. Overrides and encodings may name its other tensors."""
-    net = read_model(model)
+    net, own = read_model(model), None
+    if (calibration or precision != "keep") and has_narrow_weights_only(net):
+        plain, grids = restored(net)
+        net = read_model(plain.to_onnx())
+        own, precision = (grids, "w8a16") if precision == "keep" else (None, precision)
+        if not own:
+            text = "The model's weights are restored to float. `precision: keep` would keep their 4 bits."
+            warnings.warn(text, BuildWarning, stacklevel=2)
     _check_source(net, precision)
     if precision == "keep":
         from htpforge.quant.formats.completion import completed
@@ -77,10 +124,13 @@ def _calibrate(
         (kept := complete.to_onnx()).metadata_props.extend(model.metadata_props)
         return kept
     default = PRECISIONS["w8a8" if precision == "auto" else precision]
-    scheme = Scheme(default, weight_scheme == "per_channel", soc=find_soc(soc))
+    scheme = Scheme(default, weight_scheme == "per_channel", soc=find_soc(soc), block_size=block_size)
+    if own:
+        scheme = with_own_grids(net, scheme, own)
     if encodings:
         scheme = with_encodings(net, scheme, encodings, whole)
     scheme = with_overrides(net, scheme, overrides or {}, must_match=whole is None)
+    scheme = with_four_bits(net, scheme)
     if all(scheme.of(node) == FP16 for node in net.nodes):
         return model
     _check_float32(net)
@@ -89,13 +139,15 @@ def _calibrate(
         _check_samples(net, calibration)
         calibrator = Calibrator(net, scheme, calibration, recipe, progress)
         if precision == "auto":
-            from htpforge.quant.search import auto  # only this needs the QNN libraries
+            from htpforge.quant.search import auto, size  # only these need the QNN libraries
 
-            if evaluation:
-                aims = evaluation, max_drop, target_sqnr_db
-                result = auto.widen_for_task(calibrator, scheme, *aims, max_weight_bits)
-            else:
-                result = auto.widen_to_target(calibrator, scheme, target_sqnr_db or 0, max_weight_bits)
+            def widen(start: Scheme) -> Quantized:
+                if evaluation:
+                    aims = evaluation, max_drop, target_sqnr_db
+                    return auto.widen_for_task(calibrator, start, *aims, max_weight_bits)
+                return auto.widen_to_target(calibrator, start, target_sqnr_db or 0, max_weight_bits)
+
+            result = size.within(max_size_mb, calibrator, scheme, widen) if max_size_mb else widen(scheme)
         else:
             result = calibrator.quantize(calibrator.with_wide_joins(scheme))
     elif precision != "auto" and (scheme.grids or scheme.ranges):

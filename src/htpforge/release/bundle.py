@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from htpforge.errors import UserError
-from htpforge.release import provenance
+from htpforge.release import genie, provenance
 from htpforge.release.app.guides import chips_of, for_the_app
 from htpforge.release.archive import write_archive
 from htpforge.sources.receipt import sha256_of
@@ -33,6 +33,12 @@ class Verified:
     accuracy_file: Path
     profiles: Sequence[Mapping[str, Any]] = ()  # Of any of the release's binaries.
     app_folder: Path | None = None  # See verify/for_app.py.
+    tokenizer: Path | None = None  # The folder, if the binary is a part of a language model.
+
+    @property
+    def part(self) -> int:
+        """Of a language model; else 0."""
+        return self.accuracy["parts_sha256"].index(self.info["sha256"]) + 1 if self.tokenizer else 0
 
     @cached_property
     def app(self) -> dict[str, Any]:
@@ -52,7 +58,7 @@ class Verified:
 
     @property
     def variant(self) -> str:
-        return "-".join(self.axes.values())
+        return ("-".join(self.axes.values()) + f"/part_{self.part}" * bool(self.part)).lstrip("/")
 
     @property
     def folder(self) -> str:
@@ -72,7 +78,8 @@ class Verified:
     def members(self) -> Iterator[tuple[str, Path | bytes]]:
         """The user's samples, which accuracy.json has pictures of, stay out of the bundle."""
         for output, file in self.files.items():
-            if output != "unshared":  # Only the emulator needs this twin.
+            # Only the emulator needs the twin, and Genie needs no wrapper.
+            if output != "unshared" and not (self.part and output == "wrapper"):
                 yield self.member(output), file
         graphs = [graph | {"worst_samples": [], "layers": []} for graph in self.accuracy["graphs"]]
         for graph in (graph for graph in graphs if graph.get("task")):
@@ -105,7 +112,10 @@ def write_bundle(
     }
     guides = for_the_app(name, version, entries, [member for member, _ in extra_files])
     own = (member for binary in binaries for member in binary.members())
-    members = _distinct([*own, *extra_files, *shared.items(), *guides.items()])
+    models, for_genie = genie.describe(
+        [(b.tokenizer, e) for b, e in zip(binaries, entries, strict=True) if b.tokenizer]
+    )
+    members = _distinct([*own, *for_genie.items(), *extra_files, *shared.items(), *guides.items()])
     digests = {member: _sha256(content) for member, content in members.items()}
 
     def describe(member: str, file: Path) -> dict[str, Any]:
@@ -118,6 +128,7 @@ def write_bundle(
         "binaries": [
             e | describe(e["path"], b.files["context"]) for e, b in zip(entries, binaries, strict=True)
         ],
+        **({"language_models": models} if models else {}),
         "files": [describe(member, file) for member, file in sorted(extra_files)],
         "provenance": provenance.statement(name, digests, tasks),
     }
@@ -145,7 +156,8 @@ def _require_passed(binary: Verified) -> None:
         raise UserError(
             f"{binary.folder}: its binary has no context.json.", "Release binaries that htp_compile made."
         )
-    measured = binary.accuracy.get("context_sha256") == sha256_of(binary.files["context"])
+    passed = binary.accuracy.get("parts_sha256") or [binary.accuracy.get("context_sha256")]
+    measured = sha256_of(binary.files["context"]) in passed
     if not measured or binary.accuracy.get("passed") is not True:
         raise UserError(
             f"{binary.folder}: its accuracy.json does not say that this very binary passed.",
@@ -154,11 +166,11 @@ def _require_passed(binary: Verified) -> None:
 
 
 def by_graph(accuracy: Mapping[str, Any]) -> dict[str, Any]:
-    """accuracy.json's entries by the binary's graphs. A region has that of its whole model."""
+    """accuracy.json's entries by the binary's graphs. A region or a part has that of its whole model."""
     return {
         name: entry
         for entry in accuracy["graphs"]
-        for name in entry.get("placement", {}).get("graphs", [entry["name"]])
+        for name in entry.get("placement", {}).get("graphs") or entry.get("covers", [entry["name"]])
     }
 
 
@@ -192,7 +204,7 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
             for key in ("golden", "postprocess")
             if graph["name"] in binary.app[key]
         },
-        "wrapper": wrapper and binary.member(wrapper),
+        "wrapper": binary.member(wrapper) if wrapper and not binary.part else None,
         "preprocess": measured["preprocess"],
         "accuracy": {
             "ran_on": binary.accuracy["ran_on"],
@@ -204,6 +216,7 @@ def _graph(binary: Verified, graph: Mapping[str, Any], measured: Mapping[str, An
             ],
             "metric": measured["metric"],
             **({"task": task} if task else {}),
+            **({"language": measured["language"]} if "language" in measured else {}),
         },
     }
 

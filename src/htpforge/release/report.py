@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from htpforge.language import wording as language
 from htpforge.model.placement import cpu_lines, where_it_runs
 from htpforge.qnn.latency import basis
 from htpforge.release import drawings, provenance, wording
@@ -26,12 +27,13 @@ def render_report(manifest: Manifest, accuracies: Sequence[Mapping[str, Any]]) -
             rows.append(
                 {"label": label, "binary": binary, "graph": graph, "measured": measured[graph["name"]]}
             )
+    is_plain = "language_models" not in manifest and not any("placement" in row["binary"] for row in rows)
     return _render(
         "report.html.jinja",
         manifest=manifest,
         rows=rows,
         sections=_sections(rows),
-        tradeoffs=list(plot_tradeoffs([] if any("placement" in row["binary"] for row in rows) else rows)),
+        tradeoffs=list(plot_tradeoffs(rows if is_plain else [])),
         basis=basis,
         where_it_runs=where_it_runs,
         cpu_lines=cpu_lines,
@@ -58,7 +60,7 @@ def _render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template(template).render(wording=wording, **values)
+    return environment.get_template(template).render(wording=wording, language_lines=language.lines, **values)
 
 
 def _figures(measured: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from htpforge.language.wording import perplexity
+from htpforge.qnn.latency import basis
+
 Entry = Mapping[str, Any]
 
 
@@ -55,13 +58,25 @@ def lowest_agreement(graph: Entry) -> float | None:
 
 def task_figure(graph: Entry) -> str:
     """The gated metric of its task, or ""."""
+    if "language" in graph["accuracy"]:
+        return perplexity(graph["accuracy"]["language"])
     if not (task := graph["accuracy"].get("task")):
         return ""
     metric = task["metrics"][task["gated"]]
     return f"{task['gated']} {metric['binary']:.4g} (float {metric['float']:.4g})"
 
 
+def speed(model: Entry) -> str:
+    """Of one of the manifest's `language_models`."""
+    if not (found := model["speed"]):
+        return "no profile stage estimated its speed"
+    rates = f"{found['tokens_per_second']:.0f} tokens a second, and {found['prompt_tokens_per_second']:.0f} of a prompt"
+    return f"about {rates} ({basis(found)})"
+
+
 def accuracy(graph: Entry) -> str:
+    if "language" in graph["accuracy"]:
+        return task_figure(graph)
     sqnr, agreement, samples = lowest_sqnr(graph), lowest_agreement(graph), graph["accuracy"]["samples"]
     figures = list(filter(None, [task_figure(graph)]))
     figures += [] if sqnr is None else [f"{sqnr:.1f} dB"]

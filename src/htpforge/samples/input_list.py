@@ -1,5 +1,6 @@
 """Qualcomm's `input_list.txt`: a sample a line, each input as `path` or `name:=path`."""
 
+import contextlib
 import io
 import os
 import re
@@ -64,11 +65,20 @@ def find_input_list(data: Path) -> Path | None:
 
 
 def listed_files(data: Path) -> Iterator[Path]:
-    """Every path that the list's samples may be read from."""
+    """Every path that the list's samples may be read from.
+
+    Text that does not parse, or whose first line names no file, is a language model's, or else fails the stage.
+    """
     if listing := find_input_list(data):
-        for line in read_lines(listing):
-            for written in dict.fromkeys(written for _, written in line.entries + line.joined):
-                yield from (path for path in candidates(listing, written, data) if _can_be_a_file(path))
+        with contextlib.suppress(UserError):
+            for number, line in enumerate(read_lines(listing)):
+                names = dict.fromkeys(written for _, written in line.entries + line.joined)
+                paths = [
+                    path for name in names for path in candidates(listing, name, data) if _can_be_a_file(path)
+                ]
+                yield from paths
+                if not number and not any(map(os.path.isfile, paths)):
+                    return
 
 
 def _can_be_a_file(path: Path) -> bool:

@@ -21,13 +21,13 @@ _IGNORED = ("/artifacts/", "/.htpforge/")
 _ELSEWHERE = "Choose another folder with --into."
 
 
-def render_pipeline(fit_to: str = "", **facts: Any) -> str:
+def render_pipeline(fit_to: str = "", kind: str = "pipeline", **facts: Any) -> str:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
     environment.filters["yaml"] = _flow
-    template = Path(__file__).with_name("pipeline.yaml.jinja").read_text(encoding="utf-8")
-    facts = {"labels": None, "gate": {"min_sqnr_db": 20}, "gate_note": ""} | facts
+    template = Path(__file__).with_name(f"{kind}.yaml.jinja").read_text(encoding="utf-8")
+    facts = {"labels": None, "gate": {"min_sqnr_db": 20}, "gate_note": "", "fallback_note": ""} | facts
     return environment.from_string(template).render(schema_file=SCHEMA_FILE, fit_to=fit_to, **facts)
 
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from htpforge.api import Progress
 from htpforge.errors import UserError
 from htpforge.evaluation import settings
 from htpforge.graph.feeds import make_feed
@@ -29,6 +31,43 @@ VERSION = 1
 INDEX = "app.json"
 
 
+def _new_index(folder: Path) -> dict[str, Any]:
+    folder.mkdir()
+    return {"version": VERSION, "golden": {}, "wholes": {}, "postprocess": {}}
+
+
+def _saved(folder: Path, data: bytes, ending: str) -> str:
+    """Files are named after their content, so that binaries share those that are equal."""
+    (folder / (name := hashlib.sha256(data).hexdigest()[:16] + ending)).write_bytes(data)
+    return name
+
+
+def _pair(folder: Path, inputs: Feed, outputs: Feed, kind: str) -> dict[str, Any]:
+    def described(values: np.ndarray) -> dict[str, Any]:
+        return {
+            "file": _saved(folder, values.tobytes(), ".raw"),
+            "dtype": values.dtype.name,
+            "shape": values.shape,
+        }
+
+    sides = {"inputs": inputs, "outputs": outputs}
+    return {"input": kind} | {key: {n: described(x) for n, x in side.items()} for key, side in sides.items()}
+
+
+def write_for_genie(
+    folder: Path, parts: Sequence[tuple[Path, Info]], sdk: str | None, progress: Progress
+) -> None:
+    """The golden pairs of a language model's binaries."""
+    index = _new_index(folder)
+    for number, (binary, info) in enumerate(parts):
+        progress("making golden pairs", number, len(parts))
+        with Emulator(binary, info | {"graphs": list(map(as_stored, info["graphs"]))}, sdk=sdk) as emulator:
+            for graph in info["graphs"]:
+                outputs = next(emulator.run(graph["name"], [feed := made_up(graph)]))
+                index["golden"][graph["name"]] = _pair(folder, feed, outputs, "made_up")
+    (folder / INDEX).write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
+
+
 def write_for_app(
     folder: Path,
     binary: Path,
@@ -37,27 +76,7 @@ def write_for_app(
     options: Mapping[str, Any],
     accuracy: Mapping[str, Any],
 ) -> None:
-    """Files are named after their content, so that binaries share those that are equal."""
-    folder.mkdir()
-
-    def saved(data: bytes, ending: str) -> str:
-        (folder / (name := hashlib.sha256(data).hexdigest()[:16] + ending)).write_bytes(data)
-        return name
-
-    def pair(inputs: Feed, outputs: Feed, kind: str) -> dict[str, Any]:
-        def described(values: np.ndarray) -> dict[str, Any]:
-            return {
-                "file": saved(values.tobytes(), ".raw"),
-                "dtype": values.dtype.name,
-                "shape": values.shape,
-            }
-
-        sides = {"inputs": inputs, "outputs": outputs}
-        return {"input": kind} | {
-            key: {n: described(x) for n, x in side.items()} for key, side in sides.items()
-        }
-
-    index: dict[str, Any] = {"version": VERSION, "golden": {}, "wholes": {}, "postprocess": {}}
+    saved, pair, index = partial(_saved, folder), partial(_pair, folder), _new_index(folder)
     is_real, models = options.get("golden") == "sample", models_in(info)
     stored = info | {"graphs": list(map(as_stored, info["graphs"]))}
     with Emulator(binary, stored, sdk=options.get("sdk")) as emulator:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from htpforge.evaluation.metric import drops
+from htpforge.language.wording import perplexity
 
 DISCRETE_AGREEMENT = 0.9
 """What integer and boolean outputs must reach without a task, unless the user says otherwise."""
@@ -35,6 +36,8 @@ class Thresholds:
 def shortfalls(graph: Mapping[str, Any], limits: Thresholds) -> Iterator[str]:
     """How an entry of accuracy.json misses the thresholds."""
     task = graph.get("task")
+    if "language" in graph:
+        yield from _of_language(graph["language"], limits.max_drop)
     if task and limits.max_drop is not None:
         metric = task["metrics"][task["gated"]]
         if (drop := drops(metric)[0]) > limits.max_drop:
@@ -75,6 +78,21 @@ def shortfalls(graph: Mapping[str, Any], limits: Thresholds) -> Iterator[str]:
     metric = graph["metric"]
     if metric and _is_below(metric["value"], limits.min_metric):
         yield f"{metric['name']} is {metric['value']:.4g}, below min_metric: {limits.min_metric:g}."
+
+
+def _of_language(language: Mapping[str, Any], max_drop: float | None) -> Iterator[str]:
+    simulated, confirmed = language["simulated"], language["confirmed"]
+    rise = simulated["perplexity"] / simulated["float_perplexity"] - 1
+    if max_drop is not None and rise > max_drop:
+        yield f"{perplexity(language)}: higher by {rise:.4g} of that, above max_drop: {max_drop:g}."
+    expected = confirmed["simulated_kl_divergence"]
+    # The last token or two say little, but a wrong cache costs them several nats.
+    for key, most in (("kl_divergence", 2 * expected + 0.01), ("last_kl_divergence", 10 * expected + 0.5)):
+        if confirmed[key] > most:
+            yield (
+                "the binaries do not confirm the simulation: their KL divergence from the float model is "
+                f"{confirmed[key]:.3g}, and its own is {expected:.3g}."
+            )
 
 
 def _is_below(value: float, limit: float | None) -> bool:

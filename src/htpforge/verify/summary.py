@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from htpforge.language import wording
+
 Entry = Mapping[str, Any]
 
 
 def headline(accuracy: Entry) -> str:
     """The first graph's task and the lowest SQNR, and what they rest on."""
     graph = accuracy["graphs"][0]
+    if "language" in graph:
+        return wording.perplexity(graph["language"])
     figures = [] if accuracy["sqnr_db"] is None else [f"{accuracy['sqnr_db']:.1f} dB"]
     if task := graph["task"]:
         metric = task["metrics"][task["gated"]]
@@ -24,6 +28,9 @@ def _count(samples: Entry) -> str:
 
 
 def lines(graph: Entry, ran_on: str) -> Iterator[str]:
+    if "language" in graph:
+        yield from wording.lines(graph["language"], ran_on)
+        return
     yield f"{graph['name']}: {_count(graph['samples'])} on the {ran_on}"
     for output in graph["outputs"]:
         top1 = "" if output["top1_agreement"] is None else f", top-1 {output['top1_agreement']:.1%}"

@@ -140,7 +140,8 @@ def _plain(value: Tensor | Scalar) -> dict[str, Any]:
     """Built-in types only: the worker has no numpy. It maps for itself the weights that are in a file."""
     if isinstance(value, Scalar):
         return {"dtype": int(value.dtype), "data": np.array(value.value, value.dtype.numpy).tobytes()}
-    encoding = value.encoding
+    own = value.encoding
+    encoding = own and own.in_bytes
     pairs = zip(encoding.scale.tolist(), (-encoding.zero_point).tolist(), strict=True) if encoding else ()
     data = None if value.data is None else np.asarray(value.data, value.dtype.numpy)
     return {
@@ -149,6 +150,10 @@ def _plain(value: Tensor | Scalar) -> dict[str, Any]:
         "dtype": int(value.dtype),
         "shape": [int(extent) for extent in value.shape],
         "encoding": list(pairs),
+        "bits": own and own.bits,
+        "block_steps": np.rint(own.block_steps).astype(np.uint8).tobytes()
+        if own and own.block_size
+        else None,
         "axis": None if encoding is None or encoding.axis is None else int(encoding.axis),
         "data": None if data is None else place_of(data) or data.tobytes(),
     }

@@ -22,6 +22,13 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
         for task in upstream:
             if task.uses == "calibrate":
                 _check_precision(soc, task)
+            if task.uses == "hf_to_onnx" and not soc.wide_weights:
+                raise UserError(
+                    f"{soc.name} is v{soc.arch}, and a language model's 16-bit norms need v{FIRST_ARCH_WITH_16_BIT_WEIGHTS}.",
+                    f"Drop {soc.name} from soc.",
+                )
+    if options.get("backend") == "ort" and any(task.uses == "hf_to_onnx" for task in upstream):
+        raise OptionError("backend", "backend: ort cannot compile a language model.", "Use backend: native.")
     if options.get("backend") == "ort" and any(task.options.get("cpu_fallback") is True for task in upstream):
         raise OptionError(
             "backend",

@@ -141,14 +141,27 @@ def _tensor(lines: list[str], tensor: Tensor, label: str, buffer: tuple[str, str
 
 
 def _quantization(lines: list[str], tensor: Tensor, label: str) -> str:
-    encoding = tensor.encoding
+    encoding = tensor.encoding and tensor.encoding.in_bytes
     if encoding is None:
         kind, value = "UNDEFINED", ".scaleOffsetEncoding= {.scale= 0.0f, .offset= 0}"
     else:
         scales = _literals(encoding.scale, DataType.FLOAT_32)[1]
         pairs = [f"{{.scale= {s}, .offset= {o}}}" for s, o in zip(scales, -encoding.zero_point, strict=True)]
         kind, value = "SCALE_OFFSET", f".scaleOffsetEncoding= {pairs[0]}"
-        if encoding.axis is not None:
+        if (own := tensor.encoding) and own.block_size:
+            array = _array(lines, "Qnn_ScaleOffset_t", f"scaleOffset_{label}", pairs, one_a_line=True)
+            steps = _literals(np.rint(own.block_steps), DataType.UINT_8)[1]
+            lines.append(
+                f"Qnn_BlockwiseExpansion_t blocks_{label} = {{{encoding.axis}, {array}, {len(steps) // len(pairs)}, 4, "
+                "QNN_BLOCKWISE_EXPANSION_BITWIDTH_SCALE_STORAGE_8, "
+                f"{{{_array(lines, 'static uint8_t', f'steps_{label}', steps)}}}}};"
+            )
+            kind, value = "BLOCKWISE_EXPANSION", f".blockwiseExpansion= &blocks_{label}"
+        elif own and own.bits == 4:
+            array = _array(lines, "float", f"scales_{label}", scales)
+            fields = f".bitwidth= 4, .axis= {own.axis}, .numElements= {len(scales)}, .scales={array}, .offsets=nullptr"
+            kind, value = "BW_AXIS_SCALE_OFFSET", f".bwAxisScaleOffsetEncoding= {{{fields}}}"
+        elif encoding.axis is not None:
             array = _array(lines, "Qnn_ScaleOffset_t", f"scaleOffset_{label}", pairs, one_a_line=True)
             fields = f".axis= {encoding.axis}, .numScaleOffsets= {len(pairs)}, .scaleOffset={array}"
             kind, value = "AXIS_SCALE_OFFSET", f".axisScaleOffsetEncoding= {{{fields}}}"

@@ -1,7 +1,7 @@
 """model_net.json, in the format of Qualcomm's converter: a graph without its weights.
 
-Added keys: `htpforge` (the format's version and the graph's name), a tensor's `source` and `file`, and a
-node's `origin`. Files from the converter itself, which lack them, are read too.
+Added keys: `htpforge` (the format's version and the graph's name), a tensor's `source` and `file`, the
+`narrow` encoding of 4-bit weights, and a node's `origin`. Files from the converter itself, which lack them, are read too.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from htpforge.errors import UserError
 from htpforge.model.encoding import Encoding
 from htpforge.qnn.formats.weights import identifiers
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Source, Tensor
-from htpforge.qnn.sdk.capi import OP_PACKAGE, PER_AXIS, PER_TENSOR, UNDEFINED
+from htpforge.qnn.sdk.capi import LPBQ, OP_PACKAGE, PER_AXIS, PER_AXIS_WITH_WIDTH, PER_TENSOR, UNDEFINED
 
 VERSION = 1
 Json = dict[str, Any]
@@ -140,6 +140,13 @@ def _quantization_json(tensor: Tensor) -> Json:
     if encoding is None:
         none = {"definition": UNDEFINED, "encoding": UNDEFINED, "is_overridden": False}
         return {**none, "scale_offset": grid(0.0, 0)}
+    if encoding.bits == 4:
+        narrow: Json = {"axis": encoding.in_bytes.axis, "scales": encoding.in_bytes.scale.tolist()}
+        if encoding.block_size:
+            steps = np.rint(encoding.block_steps).astype(np.uint8).tobytes().hex()
+            narrow |= {"block_axis": encoding.axis, "block_size": encoding.block_size, "block_steps": steps}
+        kind = LPBQ if encoding.block_size else PER_AXIS_WITH_WIDTH
+        return {"definition": 1, "encoding": kind, "is_overridden": False, "narrow": narrow}
     grids = list(map(grid, encoding.scale.tolist(), (-encoding.zero_point).tolist()))
     if encoding.axis is None:
         return {"definition": 1, "encoding": PER_TENSOR, "is_overridden": False, "scale_offset": grids[0]}
@@ -201,6 +208,14 @@ def _read_encoding(entry: Json) -> Encoding | None:
     params = entry.get("quant_params", {})
     if params.get("definition") != 1 or params["encoding"] == UNDEFINED:
         return None
+    if narrow := params.get("narrow"):
+        scales, axis = np.array(narrow["scales"], np.float32), narrow["axis"]
+        if "block_size" not in narrow:
+            return Encoding.of("int4", scales, 0, axis)
+        steps = np.frombuffer(bytes.fromhex(narrow["block_steps"]), np.uint8).reshape(len(scales), -1)
+        spread = (steps * scales[:, None]).reshape(*steps.shape, *[1] * (len(entry["dims"]) - 2))
+        spread = np.moveaxis(spread, (0, 1), (axis, narrow["block_axis"]))
+        return Encoding.of("int4", spread, 0, narrow["block_axis"], narrow["block_size"])
     if params["encoding"] == PER_TENSOR:
         grids, axis = [params["scale_offset"]], None
     elif params["encoding"] == PER_AXIS:

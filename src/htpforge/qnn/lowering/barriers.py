@@ -110,7 +110,9 @@ def _rows_into_squares(around: _Around, node: Node, name: str) -> bool:
 def _swish_over_tiles(around: _Around, node: Node, name: str) -> bool:
     """The compiler makes one op of x * sigmoid(x). At 16 bits and past 8 rows, it can write over others."""
     tensor = around.tensors[name]
-    is_sigmoid = node.type == "ElementWiseNeuron" and node.params["operation"] == Scalar(DataType.UINT_32, SIGMOID)
+    is_sigmoid = node.type == "ElementWiseNeuron" and node.params["operation"] == Scalar(
+        DataType.UINT_32, SIGMOID
+    )
     rows = tensor.shape[1] if len(tensor.shape) == 4 and tensor.dtype is DataType.UFIXED_POINT_16 else 0
     return is_sigmoid and rows > 8 and any(_is_binary(x, "Mul") for x in around.readers(name))
 

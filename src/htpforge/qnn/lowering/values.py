@@ -66,12 +66,17 @@ class Constant:
 
     def reshaped(self, shape: Sequence[int]) -> "Constant":
         data, encoding = self.data.reshape(shape), self.encoding
-        if encoding is None or encoding.axis is None:
+        if encoding is None or encoding.axis is None or data.shape == self.shape:
             return replace(self, data=data)
         place = prod(self.shape[: encoding.axis]), self.shape[encoding.axis]
         for axis, size in enumerate(shape):
-            if (prod(shape[:axis]), size) == place and not encoding.block_size:
-                return Constant(self.name, data, replace(encoding, axis=axis))
+            if (prod(shape[:axis]), size) == place:
+                blocks = (*shape[:axis], -1, *shape[axis + 1 :]) if encoding.block_size else (-1,)
+                pairs = {
+                    "scale": encoding.scale.reshape(blocks),
+                    "zero_point": encoding.zero_point.reshape(blocks),
+                }
+                return Constant(self.name, data, replace(encoding, axis=axis, **pairs))  # type: ignore[arg-type]
         return self._by_element(encoding, lambda part: part.reshape(shape))
 
     def transposed(self, perm: Sequence[int]) -> "Constant":
@@ -79,8 +84,10 @@ class Constant:
         if encoding is None or encoding.axis is None:
             return replace(self, data=data)
         if encoding.block_size:
-            return self._by_element(encoding, lambda part: part.transpose(perm))
-        return Constant(self.name, data, replace(encoding, axis=list(perm).index(encoding.axis)))
+            encoding = replace(
+                encoding, scale=encoding.scale.transpose(perm), zero_point=encoding.zero_point.transpose(perm)
+            )
+        return Constant(self.name, data, replace(encoding, axis=list(perm).index(encoding.axis or 0)))
 
     def _by_element(self, encoding: Encoding, move: Callable[[np.ndarray], np.ndarray]) -> "Constant":
         """Moved so that its scales lie along no one axis."""

@@ -29,10 +29,12 @@ def weighted_format(g: Builder, x: Value, w: Value) -> Format:
     return format.with_bits(16) if format.is_quantized and wide_weights else format
 
 
-def in_8_bits(g: Builder, w: Value, axis: int) -> Constant:
-    """For a layer that HTP gets wrong with 16-bit weights. `axis` is that of its output channels."""
+def in_8_bits(
+    g: Builder, w: Value, axis: int, why: str = "HTP computes so large a window wrongly with 16"
+) -> Constant:
+    """For weights that HTP cannot take as they are. `axis` is that of the output channels."""
     assert isinstance(w, Constant)
-    text = f"{g.step.op} '{g.step.name}' gets 8-bit weights: HTP computes so large a window wrongly with 16."
+    text = f"{g.step.op} '{g.step.name}' gets 8-bit weights: {why}."
     warnings.warn(text, BuildWarning, stacklevel=2)
     peaks = np.abs(np.moveaxis(w.values, axis, 0)).reshape(w.shape[axis], -1).max(1)
     encoding = Encoding.of("int8", np.where(peaks, peaks, 1) / WEIGHT_LIMITS[8], 0, axis)
@@ -43,8 +45,11 @@ def layer_inputs(
     g: Builder, data: Tensor, w: Value, b: Value | None, axis: int, channels: int, format: Format
 ) -> list[Tensor]:
     """A layer's data, weights and bias. `w` is in QNN's layout, with its output channels on `axis`."""
+    packed = None
     if isinstance(w, Constant) and format.is_quantized:
-        w = _audible(w, b, axis, format_of(data).scale, format)
+        unpacked, packed = _in_bytes(g, w, axis)
+        w = _audible(unpacked, b, axis, format_of(data).scale, format)
+        packed = packed if w is unpacked else None
     weights = _weight(g, w, axis, format)
     biases = bias(g, b, data, weights, channels)
     if format.is_fixed_16 and weights.data is not None and weights.shape[axis] == channels:
@@ -52,7 +57,31 @@ def layer_inputs(
         biases = g.draft.constant(
             biases.name, centred(biases.data, data, weights, axis), biases.dtype, biases.encoding
         )
+    if packed:
+        weights = g.draft.constant(packed.name, packed.data, DataType.SFIXED_POINT_8, packed.encoding)
     return [data, weights, biases]
+
+
+def _in_bytes(g: Builder, w: Constant, axis: int) -> tuple[Constant, Constant | None]:
+    """Weights as HTP computes with them; and in 4 bits, if they have those and HTP can store them so."""
+    own = w.encoding
+    if own is None or not (own.bits == 4 or own.block_size):
+        return w, None
+    is_dense = g.step.op != "ConvTranspose" and g.step.attributes.get("group", 1) == 1 and len(w.shape) <= 4
+    if own.block_size:
+        assert own.axis is not None
+        inputs = w.shape[own.axis]
+        is_matrix = own.axis != axis and inputs * w.shape[axis] == w.data.size and w.shape[axis] > 1
+        if not (is_matrix and own.is_lpbq and inputs % own.block_size == 0):
+            return in_8_bits(g, w, axis, "its blocks are not LPBQ, the one kind that HTP has"), None
+        exact = Constant(w.name, own.in_bytes.quantize(w.values), own.in_bytes)
+        return exact, w if is_dense else None
+    if own.axis not in (None, axis):
+        return w, None
+    steps = (w.data - own.spread(w.shape)[1].astype(np.int8)).astype(np.int8)
+    narrow = Encoding.of("int4", np.broadcast_to(own.scale, w.shape[axis]), 0, axis)
+    fits = is_dense and steps.min() >= -8 and steps.max() <= 7
+    return Constant(w.name, steps, narrow.in_bytes), Constant(w.name, steps, narrow) if fits else None
 
 
 def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output: Format) -> Constant:

@@ -14,7 +14,7 @@ OP_PACKAGE = b"qti.aisw"
 UNDEFINED = 0x7FFFFFFF
 LOG_WARNINGS = 2
 BASIC_PROFILE = 1
-PER_TENSOR, PER_AXIS, PER_TENSOR_WITH_WIDTH = 0, 1, 2
+PER_TENSOR, PER_AXIS, PER_TENSOR_WITH_WIDTH, PER_AXIS_WITH_WIDTH, LPBQ = 0, 1, 2, 3, 5
 
 # The core API versions whose layouts are the ones below, and the QNN releases that have them.
 OLDEST_CORE, NEWEST_CORE = (2, 36), (2, 40)
@@ -37,8 +37,33 @@ class WidthScaleOffset(Structure):
     _fields_ = [("bits", c_uint32), ("scale", c_float), ("offset", c_int32)]
 
 
+class WidthAxisScales(Structure):
+    _fields_ = [
+        ("bits", c_uint32),
+        ("axis", c_int32),
+        ("count", c_uint32),
+        ("scales", POINTER(c_float)),
+        ("offsets", c_void_p),
+    ]
+
+
+class BlockScales(Structure):
+    """`steps` has a byte for each block of each channel."""
+
+    _fields_ = [
+        ("axis", c_int32),
+        ("pairs", POINTER(ScaleOffset)),
+        ("blocks", c_uint32),
+        ("step_bits", c_uint32),
+        ("storage", c_uint32),
+        ("steps", c_char_p),
+    ]
+
+
 class Quantization(Union):
     _fields_ = [
+        ("narrow", WidthAxisScales),
+        ("in_blocks", POINTER(BlockScales)),
         ("per_tensor", ScaleOffset),
         ("per_axis", AxisScaleOffset),
         ("with_width", WidthScaleOffset),

@@ -237,6 +237,15 @@ def _tensor(tensor: Plain) -> capi.Tensor:
     elif tensor["axis"] is None:
         struct.definition, struct.encoding = 1, capi.PER_TENSOR
         struct.quantization.per_tensor = capi.ScaleOffset(*pairs[0])
+    elif steps := tensor.get("block_steps"):
+        struct.definition, struct.encoding = 1, capi.LPBQ
+        array = (capi.ScaleOffset * len(pairs))(*pairs)
+        blocks = capi.BlockScales(tensor["axis"], array, len(steps) // len(pairs), 4, 0, steps)
+        struct.quantization.in_blocks = ctypes.pointer(blocks)
+    elif tensor.get("bits") == 4:
+        struct.definition, struct.encoding = 1, capi.PER_AXIS_WITH_WIDTH
+        scales = (ctypes.c_float * len(pairs))(*(scale for scale, _ in pairs))
+        struct.quantization.narrow = capi.WidthAxisScales(4, tensor["axis"], len(pairs), scales)
     else:
         struct.definition, struct.encoding = 1, capi.PER_AXIS
         array = (capi.ScaleOffset * len(pairs))(*pairs)

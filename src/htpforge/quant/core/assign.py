@@ -10,6 +10,7 @@ from htpforge.model.encoding import Encoding, Range
 from htpforge.model.ops import Role, facts
 from htpforge.model.static import Node, StaticModel
 from htpforge.quant.core import ops
+from htpforge.quant.core.four_bits import four_bit_grid
 from htpforge.quant.core.grid import asymmetric, centred, covering, for_operand, symmetric
 from htpforge.quant.core.ranges import Measured
 from htpforge.quant.core.scheme import DEFAULT_SOC, FP16, Scheme
@@ -190,6 +191,10 @@ def assign_constants(net: StaticModel, scheme: Scheme, grids: Grids, node: Node)
             )
         elif role is Role.OPERAND:
             grid = for_operand(values, precision.activations)
+        elif node.name in scheme.four_bits and precision.weights == 8:
+            channels = ops.weight_axis(net, node) or 0
+            least = _least_weight_scale(net, grids, node, 8, channels)
+            grid = four_bit_grid(values, channels, scheme.block_size, least)
         elif role is Role.GAIN and (precision.weights == 16 or _has_wide_gain(scheme, node)):
             grid = centred(float(np.abs(values).max()))
         elif role is Role.GAIN or (not scheme.per_channel and precision.weights == 8):
@@ -227,6 +232,7 @@ def bias_grid(net: StaticModel, scheme: Scheme, grids: Grids, node: Node, name: 
     values = net.constants[name]
     source, weights = grids.read(node, node.inputs[0]), grids.read(node, node.inputs[1])
     if scheme.per_channel and source and weights:
+        weights = weights.in_bytes
         scales = np.float32(source.step) * weights.scale
         is_aligned = weights.axis is None or values.shape[-1:] == scales.shape
         if is_aligned and np.all(np.abs(values) < scales.astype(np.float64) * (2**31 - 1)):

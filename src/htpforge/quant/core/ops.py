@@ -34,8 +34,8 @@ def weight_axis(net: StaticModel, node: Node) -> int | None:
         return 1
     if node.op == "Gemm":
         return 0 if node.attributes.get("transB", 0) else 1
-    if node.op == "MatMul" and len(net.shape(node.inputs[1])) == 2:
-        return 1
+    if node.op == "MatMul" and len(shape := net.shape(node.inputs[1])) >= 2 and math.prod(shape[:-2]) == 1:
+        return len(shape) - 1
     return None
 
 

@@ -21,6 +21,7 @@ class Precision(NamedTuple):
 DEFAULT_SOC = find_soc("SM8650")
 FP16 = Precision(0, 0)
 PRECISIONS = {"w8a8": Precision(8, 8), "w8a16": Precision(8, 16), "w16a16": Precision(16, 16), "fp16": FP16}
+PRECISIONS |= {"w4a8": Precision(4, 8), "w4a16": Precision(4, 16)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Scheme:
     grids: Mapping[str, Encoding] = field(default_factory=dict)  # by tensor name, from an encodings file
     soc: Soc = DEFAULT_SOC  # whose arithmetic the weights are fitted to
     narrow: Collection[str] = ()  # activations that have 8 bits, however wide their layers are
+    four_bits: Collection[str] = ()  # the layers, of those with 8-bit weights, that have 4 instead
+    block_size: int = 0  # of those weights; 0 for a scale for each channel
     wide_gains: bool = False  # whether a 16-bit LayerNorm's gain has 16 bits too
 
     def of(self, node: Node) -> Precision:

@@ -66,6 +66,15 @@ def _stays_float(net: StaticModel, name: str) -> bool:
 
 
 def _entry(name: str, grid: Encoding) -> dict[str, Any]:
+    if grid.is_lpbq:
+        steps = grid.block_steps.round().astype(int).ravel().tolist()
+        blocks = {
+            "enc_type": "LPBQ",
+            "compressed_bw": 4,
+            "block_size": grid.block_size,
+            "per_block_int_scale": steps,
+        }
+        return _entry(name, grid.in_bytes) | blocks
     lowest = grid.limits[0]  # offsets are on the unsigned grid
     return {
         "name": name,
@@ -73,9 +82,9 @@ def _entry(name: str, grid: Encoding) -> dict[str, Any]:
         "bw": grid.bits,
         "enc_type": "PER_TENSOR" if grid.axis is None else "PER_CHANNEL",
         "is_sym": lowest < 0 and not grid.zero_point.any(),
-        "scale": [float(f"{scale:.9g}") for scale in grid.scale.tolist()],
-        "offset": (lowest - grid.zero_point).tolist(),
-    }
+        "scale": [float(f"{scale:.9g}") for scale in grid.scale.ravel().tolist()],
+        "offset": (lowest - grid.zero_point).ravel().tolist(),
+    } | ({"enc_type": "PER_BLOCK", "block_size": grid.block_size} if grid.block_size else {})
 
 
 def _fp16(name: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from htpforge.model.encoding import Encoding
@@ -14,6 +15,10 @@ from htpforge.quant.core.assign import Grids
 def to_qdq(net: StaticModel, grids: Grids) -> StaticModel:
     """The standard QDQ form. Nodes, inputs and outputs keep their names."""
     return Writer(net, grids).write()
+
+
+def _type(grid: Encoding) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, grid.dtype) if grid.bits == 4 else grid.dtype)
 
 
 class Writer:
@@ -66,10 +71,11 @@ class Writer:
         integers = np.asarray(grid.quantize(values), order="C")
         key = (integers.shape, hashlib.sha256(integers.data).digest()), grid
         if key not in self.shared:
-            self.out.constants[name] = integers
+            self.out.constants[name] = integers.astype(_type(grid), copy=False)
             result = self.out.unused_name(f"{name}_dq")
             self.out.types[result] = TensorType(np.dtype(np.float32), values.shape)
             axis = {} if grid.axis is None else {"axis": grid.axis}
+            axis |= {"block_size": grid.block_size} if grid.block_size else {}
             self.shared[key] = self._add(
                 "DequantizeLinear", [name, *self._parameters(name, grid)], result, **axis
             )
@@ -84,10 +90,10 @@ class Writer:
         )
 
     def _parameters(self, stem: str, grid: Encoding) -> list[str]:
-        shape = () if grid.axis is None else (-1,)
+        shape = () if grid.axis is None else grid.scale.shape
         return [
             self.out.add_constant(f"{stem}_scale", grid.scale.reshape(shape)),
-            self.out.add_constant(f"{stem}_zero_point", grid.zero_point.astype(grid.dtype).reshape(shape)),
+            self.out.add_constant(f"{stem}_zero_point", grid.zero_point.astype(_type(grid)).reshape(shape)),
         ]
 
     def _new(self, wanted: str, like: str, dtype: str = "float32") -> str:

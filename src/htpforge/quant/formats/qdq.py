@@ -21,16 +21,20 @@ def grid_of(net: StaticModel, node: Node) -> Encoding:
     fix = "Quantize with fixed 8- or 16-bit encodings, per tensor or channel, or start from the float model."
     if any(name and name not in net.constants for name in node.inputs[1:]):
         raise UserError(f"{node} computes its scale while it runs, which HTP cannot do.", fix)
-    if node.attributes.get("block_size", 0):
-        raise UserError(f"{node} is quantized in blocks, which htpforge does not support.", fix)
+    source, block_size = net.producer.get(node.inputs[0], node), node.attributes.get("block_size")
+    is_constant = source.inputs[0] in net.constants and source.op in QDQ
+    if block_size and not is_constant:
+        raise UserError(f"{node} has an activation in blocks, which htpforge does not support.", fix)
     dtype = net.dtype(integers).name
-    if dtype not in ("uint8", "int8", "uint16", "int16", "int32"):
+    if dtype not in ("uint8", "int8", "uint16", "int16", "int32", *("int4", "uint4") * is_constant):
         raise UserError(f"{node} uses {dtype}, which htpforge does not support.", fix)
     scales = net.constants[node.inputs[1]]
     if not np.all(np.isfinite(scales) & (scales > 0)):
         raise UserError(f"{node} has a scale that is not a positive number.", fix)
-    axis = node.attributes.get("axis", 1) % len(net.shape(integers)) if scales.size > 1 else None
-    return Encoding.of(dtype, scales, net.constants.get(node.input(2), 0), axis)
+    axis = (
+        node.attributes.get("axis", 1) % len(net.shape(integers)) if scales.size > 1 or block_size else None
+    )
+    return Encoding.of(dtype, scales, net.constants.get(node.input(2), 0), axis, block_size or None)
 
 
 def read_grids(net: StaticModel) -> tuple[dict[str, Encoding], dict[str, Encoding]]:

@@ -42,7 +42,11 @@ def with_means_kept(
                 layer.matrices(np.subtract(weights, errors, out=errors)) @ layer.mean_column(source)
             ).ravel()
             # In coarse units, so that the last bits of the means, which vary by CPU, do not show.
-            unit = grid.scale.astype(np.float64) * max(snap(0, float(np.abs(source).max()))[1], 1e-20) / 16
+            unit = (
+                grid.in_bytes.scale.astype(np.float64)
+                * max(snap(0, float(np.abs(source).max()))[1], 1e-20)
+                / 16
+            )
             out.constants[bias] = (net.constants[bias] + np.rint(shift / unit) * unit).astype(np.float32)
     return out
 
@@ -57,8 +61,10 @@ def as_htp_adds_it(net: StaticModel, grids: Grids, layer: Linear) -> np.ndarray:
     source = grids.read(layer.node, layer.node.inputs[0])
     if source is None or source.bits == 8 or grids.tensors[bias].scale.size != layer.channels:
         return net.constants[bias]
-    unit, scales = 2 ** grids.tensors[weights].bits, grids.tensors[bias].scale.astype(np.float64)
-    sums = layer.matrices(grids.tensors[weights].quantize(net.constants[weights])).sum(2, np.int64).ravel()
+    grid, values = grids.tensors[weights], net.constants[weights]
+    unit, scales = 2**grid.in_bytes.bits, grids.tensors[bias].scale.astype(np.float64)
+    integers = grid.in_bytes.quantize(grid.round(values) if grid.bits == 4 else values)
+    sums = layer.matrices(integers).sum(2, np.int64).ravel()
     start = (unit // 2 + source.zero * sums) % unit
     return ((np.rint((net.constants[bias] / scales - start) / unit) * unit + start) * scales).astype(
         np.float32

@@ -18,7 +18,7 @@ from htpforge.quant.measure.simulate import simulated
 from htpforge.samples.store import Split
 
 COLUMNS = 4096  # for each layer, from all samples together
-MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time
+MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time; 4 bits are worth three times as many
 FEW_INPUTS = 64
 STRETCHES = 1 + np.arange(12) / 128
 
@@ -34,7 +34,8 @@ def correct(
         for end, node in enumerate(net.nodes)
         if (layer := Linear.of(net, node))
         and is_free(scheme, layer)
-        and net.constants[node.inputs[1]].size <= MAX_INPUTS * layer.channels
+        and net.constants[node.inputs[1]].size
+        <= MAX_INPUTS * layer.channels * (1 + 2 * (node.name in scheme.four_bits))
     ]
     last_read = {name: index for index, node in enumerate(net.nodes) for name in node.inputs}
 
@@ -112,6 +113,11 @@ def _fit(
 def _round(fit: Fit, ideal: np.ndarray, grid: Encoding) -> tuple[np.ndarray, Encoding]:
     """A row of few weights, as in a depthwise convolution, tries several scales: some suit it far better."""
     groups, rows, inputs = ideal.shape
+    if grid.bits == 4:
+        unit = grid.in_bytes.scale.astype(np.float64)[:, None]
+        return fit.round(ideal / unit, *grid.limits, np.rint(grid.block_steps) if grid.block_size else None)[
+            0
+        ] * unit, grid
     limit = WEIGHT_LIMITS[grid.bits]
     scales = np.broadcast_to(grid.scale, groups * rows).reshape(groups, 1, rows)
     if grid.axis is not None and grid.bits == 8:

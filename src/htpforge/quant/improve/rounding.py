@@ -63,10 +63,13 @@ class Fit:
         """The change of the bias that leaves no mean error, once the weights have changed by `change`."""
         return (self._mean_error - change @ self._mean_input).ravel()
 
-    def round(self, steps: np.ndarray, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
+    def round(
+        self, steps: np.ndarray, low: int, high: int, units: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Whole numbers for weights given in steps, and the squared error that each row then makes.
 
         Inputs are taken from the strongest down, and the weights still to come absorb each one's error.
+        With `units`, one for each block of inputs, a weight is from `low` to `high` times its block's.
         """
         order, upper = self._order, self._upper
         pivots = np.einsum("gii->gi", upper)
@@ -79,7 +82,8 @@ class Fit:
             for index in range(start, min(start + BLOCK, len(order))):
                 recent = feedback[:, index, None, start:index] @ errors[:, start:index]
                 target = carried[:, index - start] + recent[:, 0]
-                whole = np.clip(np.rint(target), low, high)
+                unit = 1 if units is None else units[..., order[index] * units.shape[-1] // len(order)]
+                whole = np.clip(np.rint(target / unit), low, high) * unit
                 errors[:, index] = wanted[:, index] - whole
                 loss += np.square((target - whole) * pivots[:, index, None])
         return np.rint(wanted - errors).swapaxes(1, 2)[:, :, np.argsort(order)], loss

@@ -111,7 +111,7 @@ class _Simulator(Writer):
 
     def _layer(self, layer: Linear, source: Encoding, result: Encoding, data: str, output: str) -> None:
         node, constants = layer.node, self.out.constants
-        weights, grid = node.inputs[1], self.grids.tensors[node.inputs[1]]
+        weights, grid = node.inputs[1], self.grids.tensors[node.inputs[1]].in_bytes
         scales = np.broadcast_to(grid.scale, layer.channels)
         product = (np.float32(source.step) * scales).astype(np.float64)
         bias = np.rint(constants.get(node.input(2), 0) / product)

@@ -87,14 +87,14 @@ class Validator:
     def microseconds(self, candidate: Quantized) -> int:
         """By the compiler's estimate; 0 if it gives none."""
         try:
-            return estimate(_lowered(candidate), Target.of(candidate.prepared.scheme.soc.name)).microseconds
+            return estimate(lowered(candidate), Target.of(candidate.prepared.scheme.soc.name)).microseconds
         except UserError:
             return 0
 
     def _on_emulator(self, candidate: Quantized, indices: Sequence[int]) -> tuple[np.ndarray, list[Case]]:
         self._calibrator.progress("confirming on the emulator", 0, len(indices))
         results = emulate(
-            _lowered(candidate), self._samples.pick(indices), soc=candidate.prepared.scheme.soc.name
+            lowered(candidate), self._samples.pick(indices), soc=candidate.prepared.scheme.soc.name
         )
         return self._compare(indices, results, "confirming on the emulator")
 
@@ -143,7 +143,7 @@ class Validator:
         return np.swapaxes(rows, 1, 2), cases
 
 
-def _lowered(candidate: Quantized) -> Graph:
+def lowered(candidate: Quantized) -> Graph:
     return lower(to_qdq(candidate.net, candidate.grids).to_onnx(), name="model")
 
 

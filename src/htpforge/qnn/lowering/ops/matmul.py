@@ -7,7 +7,7 @@ import numpy as np
 
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
-from htpforge.qnn.lowering.layouts import MAX_RANK, arrange, in_order, moves
+from htpforge.qnn.lowering.layouts import MAX_RANK, Layout, arrange, in_order, moves
 from htpforge.qnn.lowering.ops.elementwise import binary, number
 from htpforge.qnn.lowering.ops.shapes import padded, repeated
 from htpforge.qnn.lowering.registry import lowers
@@ -80,6 +80,8 @@ def dense_layer(g: Builder, x: Value, w: Value, b: Value | None, format: Format)
     has_rows = (
         2 <= len(x.tensor.shape) <= MAX_RANK and x.tensor.shape[-1] == w.shape[0] and not moves(x, layout)
     )
+    if isinstance(w, Constant) and w.encoding and w.encoding.block_size and format.is_quantized:
+        return _as_convolution(g, x, w, b, layout, format)
     data = x.tensor if has_rows else g.place(x, layout)  # The op itself flattens the leading axes.
     if b is not None and format == FP16 and w.shape[0] == w.shape[1] and not has_rows:
         # Between two reshapes that undo each other, HTP would add the bias along the wrong axis.
@@ -87,6 +89,16 @@ def dense_layer(g: Builder, x: Value, w: Value, b: Value | None, format: Format)
         return binary(g, "Add", dense_layer(g, rows, w, None, format), b, format)
     inputs = layer_inputs(g, data, g.transpose(w, [1, 0]), b, 0, w.shape[1], format)
     return g.op("FullyConnected", inputs, layout, format, (*x.shape[:-1], w.shape[1]))
+
+
+def _as_convolution(
+    g: Builder, x: Value, w: Value, b: Value | None, rows: Layout, format: Format
+) -> Activation:
+    """The compiler refuses most FullyConnected layers whose weights are in blocks."""
+    layout = ((), (), *rows)
+    inputs = layer_inputs(g, g.place(x, layout), w.reshaped((1, 1, *w.shape)), b, 3, w.shape[1], format)
+    window = {"stride": [1, 1], "pad_amount": [[0, 0], [0, 0]], "dilation": [1, 1], "group": 1}
+    return g.op("Conv2d", inputs, layout, format, (*x.shape[:-1], w.shape[1]), **window)
 
 
 def product(g: Builder, a: Value, b: Value, format: Format) -> Activation:

@@ -7,7 +7,7 @@ import numpy as np
 from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
-from htpforge.qnn.lowering.layouts import Layout, arrange
+from htpforge.qnn.lowering.layouts import Layout, arrange, in_order
 from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value, known
@@ -33,6 +33,25 @@ def layer_norm(
         # At 8 bits the compiler fills the gains up with whatever its memory holds, so the binary would vary.
         x = g.activation(x, format.with_bits(16))
     return _normalize(g, "LayerNorm", x, layout, *gains, epsilon=epsilon, axes=[len(layout) - 1])
+
+
+@lowers("RMSNormalization", to="RmsNorm")
+def rms_norm(g: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5) -> Value:
+    """As `hf_to_onnx` writes it. Any other model's is written out by `simplify`."""
+    layout, format = arrange([x], last=[axis % len(x.shape)]), g.result_format(x, scale)
+    inputs = [g.place(x, layout, format), g.dense(second_factor(g, scale, format))]
+    return g.op("RmsNorm", inputs, layout, format, epsilon=epsilon, axes=[len(layout) - 1])
+
+
+@lowers("RotaryEmbedding", to="RotaryEmbedding")
+def rotary_embedding(g: Builder, x: Value, cos: Value, sin: Value) -> Value:
+    """As `hf_to_onnx` writes it. Any other model's is written out by `simplify`."""
+    format = g.result_format(x, cos, sin)
+    angles = [g.dense(each, format) for each in (cos, sin)]
+    layout = in_order(range(4))
+    return g.op(
+        "RotaryEmbedding", [x, *angles], layout, format, interleaved=False, rotary_embedding_dim=x.shape[3]
+    )
 
 
 @lowers("InstanceNormalization", to="InstanceNorm")

@@ -41,14 +41,16 @@ def quantize(
 def _encoding(
     x: Value, dtype: np.dtype, scale: Value, zero_point: Value | None, axis: int, block_size: int
 ) -> Encoding:
-    if block_size:
-        raise Unsupported("block quantization is not supported; quantize per channel")
+    if block_size and not isinstance(x, Constant):
+        raise Unsupported("HTP takes block quantization only for weights")
     if "int" not in dtype.name:
         raise Unsupported(f"HTP has no {dtype.name} tensors")
     scales = known(scale, "scale").astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
         raise Unsupported("its scales must be finite and above zero")
     zeros = 0 if zero_point is None else known(zero_point, "zero point")
+    if block_size:
+        return Encoding.of(dtype.name, scales, zeros, axis % len(x.shape), block_size)
     return Encoding.of(dtype.name, scales, zeros, axis % len(x.shape) if scales.size > 1 else None)
 
 
@@ -56,9 +58,16 @@ def _encoding(
 def dequantize(
     g: Builder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Value:
-    """A node is added only before an op that runs in fp16. Block quantization is refused."""
+    """A node is added only before an op that runs in fp16. Only a layer's weights may be in blocks."""
     if isinstance(x, Constant):
-        return Constant(x.name, x.data, _encoding(x, x.data.dtype, scale, zero_point, axis, block_size))
+        maker = g.model.producer.get(g.step.inputs[0])
+        dtype = (
+            steps_dtype(g.model, maker) if maker and maker.op == QUANTIZE else g.model.dtype(g.step.inputs[0])
+        )
+        grid = _encoding(
+            x, dtype if dtype.name.endswith("int4") else x.data.dtype, scale, zero_point, axis, block_size
+        )
+        return Constant(x.name, x.data, grid)
     maker = g.model.producer.get(g.step.inputs[0])
     if maker and maker.op == QUANTIZE:
         steps, held = steps_dtype(g.model, maker), quantized_by(g.model, maker)

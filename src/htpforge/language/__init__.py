@@ -1,0 +1,1 @@
+"""Language models: from a Hugging Face folder to static graphs with a KV cache, and their text."""
