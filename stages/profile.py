@@ -70,7 +70,13 @@ def _time_on_device(ctx: Context, binary: Path, info: dict[str, Any]) -> dict[st
     inputs={
         "context": Input("context"),
         "graph": Input("qnn_graph", many=True, optional=True, related=lambda net: [weights_beside(net)]),
-        "model": Input("qdq_onnx", many=True, optional=True, related=external_data),
+        "model": Input(
+            "qdq_onnx",
+            many=True,
+            optional=True,
+            related=external_data,
+            when=lambda options: options.get("backend") == "ort",
+        ),
     },
     outputs={
         "profile": Output("profile.json", "profile"),

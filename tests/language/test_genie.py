@@ -9,6 +9,7 @@ from htpforge.cli.generate import lay_out
 from htpforge.language.settings import Settings
 from htpforge.model.io import load
 from htpforge.runners.genie import generate
+from htpforge.verify.gate import Thresholds, shortfalls
 from htpforge.verify.perplexity import logits
 from support.language import words, write_language_model
 from support.release import htpforge, members_of
@@ -32,7 +33,7 @@ def started(folder, capsys, family, *words_):
 )
 def test_genie_gives_the_simulations_greedy_tokens_up_to_a_full_context(family, precision, tmp_path, capsys):
     repo = started(tmp_path, capsys, family, "--parts", "2")
-    repo.edit("with: {precision: w8a16}", f"with: {{precision: {precision}}}")
+    repo.edit("precision: w8a16, recipe: fast", f"precision: {precision}")
     repo.doit("-n", "2")
     (scratch := tmp_path / "genie").mkdir()
     config, prompt = (
@@ -45,7 +46,11 @@ def test_genie_gives_the_simulations_greedy_tokens_up_to_a_full_context(family, 
     assert len(tokens) >= 48
     model = load(repo.artifact("calibrate/model.onnx"))
     [scores] = logits(model, Settings.of(model.metadata_props), [np.array([tokens[:-1]], np.int32)])
-    assert scores.argmax(1)[-len(answer) :].tolist() == answer and len(set(answer)) > 2
+    scores = scores[-len(answer) :]
+    behind = scores.max(1) - scores[range(len(answer)), answer]
+    # One rounding of the cache the other way moves a logit by about 0.01, which can decide a near tie.
+    assert np.count_nonzero(behind) <= 1 and behind.max() < 0.03
+    assert len(set(answer)) > 2
 
 
 @pytest.mark.slow
@@ -69,20 +74,38 @@ def test_a_bundle_is_reproducible_answers_text_and_an_edit_compiles_one_part(tmp
     moved = repo.artifact(BUNDLE).rename(tmp_path / "moved.tar.gz")
     assert "Give --artifacts" in htpforge(capsys, "generate", moved, "w5", fails=True)
 
-    repo.edit("with: {precision: w8a16}", "with: {overrides: {layers.1.mlp.*_proj: {precision: w4a16}}}")
-    repo.edit("max_drop: 0.05", "max_drop: 0")
+    repo.edit("recipe: fast", "recipe: fast, overrides: {layers.1.mlp.*_proj: {precision: w4a16}}")
+    repo.edit("max_drop: 0.05", "min_top1_agreement: 1, min_sqnr_db: 30")
     repo.doit("compile")
     assert [name for name in repo.tasks("ran") if "compile" in name] == ["compile:2"]
-    assert "above max_drop: 0" in repo.doit(fails=True)
-    assert "perplexity" in repo.artifact("verify/failed-report.html").read_text()
+    assert "below min_sqnr_db: 30" in repo.doit(fails=True)
+    assert "block_size" in repo.artifact("verify/failed-report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("perplexity", "divergence", "last", "said"),
+    [
+        (10.4, 0.02, 0.1, ""),
+        (10.6, 0.02, 0.1, "above max_drop"),
+        (10, 0.1, 0, "not confirm"),
+        (10, 0.02, 2, "not confirm"),
+    ],
+)
+def test_the_gate_holds_the_perplexity_and_the_binaries_to_the_simulation(perplexity, divergence, last, said):
+    confirmed = {"kl_divergence": divergence, "last_kl_divergence": last, "simulated_kl_divergence": 0.02}
+    language = {"simulated": {"perplexity": perplexity, "float_perplexity": 10}, "confirmed": confirmed}
+    found = "".join(
+        shortfalls({"language": language, "outputs": [], "metric": None}, Thresholds(max_drop=0.05))
+    )
+    assert said in found and bool(found) == bool(said)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
         ("soc: SM8750", "soc: SM8450", "a language model's 16-bit norms need v73"),
-        ("with: {precision: w8a16}", "with: {precision: w8a8}", "takes w8a16 or w4a16"),
-        ("with: {precision: w8a16}", "with: {block_size: 32}", "block_size is for 4-bit weights"),
+        ("precision: w8a16", "precision: w8a8", "takes w8a16 or w4a16"),
+        ("recipe: fast", "block_size: 32", "block_size is for 4-bit weights"),
         ("part: [1]", "part: [1, 2]", "part must be one of 1 to 1"),
         ("task: language_model", "task: embedding", "takes task: language_model"),
     ],

@@ -43,7 +43,7 @@ def prepared(text, folder, **weights):
 
 
 def narrow(graph):
-    return {name for name, tensor in graph.tensors.items() if tensor.encoding and tensor.encoding.bits == 4}
+    return {name.split("_")[0] for name, x in graph.tensors.items() if x.encoding and x.encoding.bits == 4}
 
 
 def against(model, graph, feed):

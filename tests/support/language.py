@@ -54,7 +54,7 @@ def write_language_model(folder, family="llama", seed=0, **changes):
     """Its words are w0, w1 and so on. Llama's texts start with w1."""
     config, random = (
         {"model_type": family, **TINY, **FAMILIES[family], **changes},
-        np.random.default_rng(seed),
+        np.random.RandomState(seed),
     )
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
