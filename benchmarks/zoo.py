@@ -25,6 +25,7 @@ import onnx
 import standard_route
 from zoo_export import MODELS
 
+from htpforge.evaluation.speech import mel, warped_error
 from htpforge.runners.choice import open_runner
 from htpforge.runtime import cpu_session
 from htpforge.samples.store import read_samples
@@ -36,16 +37,9 @@ QCS9100 = 77, 73
 Feed = dict[str, np.ndarray]
 
 
-def mel(audio: np.ndarray) -> np.ndarray:
-    """80 bands of Piper's 22,050 Hz, from frames of 1024 every 256."""
-    frames = np.lib.stride_tricks.sliding_window_view(audio.ravel(), 1024)[::256] * np.hanning(1024)
-    edges = 700 * (np.geomspace(1, 1 + 11025 / 700, 82) - 1)
-    bands = [np.interp(np.fft.rfftfreq(1024, 1 / 22050), edges[n : n + 3], [0, 1, 0]) for n in range(80)]
-    return np.abs(np.fft.rfft(frames)) @ np.transpose(bands)
-
-
 def figure(name: str, repo: Path, results: list[Feed]) -> str:
-    """The lowest SQNR of any output, as verify has it. For Piper, that of the mel spectrum."""
+    """The lowest SQNR of any output, as verify has it. For Piper, that of the mel spectrum, warped and plain."""
+    warped = 0.0
     source = onnx.load(repo / "artifacts/simplify/source.onnx")
     session, names = cpu_session(source), [output.name for output in source.graph.output]
     picked, totals = (
@@ -54,17 +48,22 @@ def figure(name: str, repo: Path, results: list[Feed]) -> str:
     )
     for feed, actual in zip(read_samples(repo / "artifacts/samples/samples").holdout, results, strict=True):
         sides = [dict(zip(names, session.run(names, feed), strict=True)), actual]
-        sides = [{key: mel(x) for key, x in side.items()} for side in sides] if name == "piper" else sides
+        sides = (
+            [{key: mel(x, 22050) for key, x in side.items()} for side in sides] if name == "piper" else sides
+        )
+        warped += warped_error(*(side[names[0]] for side in sides)) if name == "piper" else 0
         wanted, got, _ = paired(sides[0], sides[1], picked)
         totals = {key: total + score(wanted[key], got[key]) for key, total in totals.items()}
-    return f"{min(total.sqnr_db for total in totals.values()):.1f}"
+    plain = f"{min(total.sqnr_db for total in totals.values()):.1f}"
+    return f"{10 * math.log10(totals[names[0]].signal / warped):.1f} ({plain} unwarped)" if warped else plain
 
 
-def ours(name: str, repo: Path) -> list[str]:
+def ours(name: str, repo: Path, builds: bool = True) -> list[str]:
     if not (repo / "pipeline.yaml").exists():
         ocr.run([BIN / "htpforge", "init", "model.onnx", "--samples", "samples", "--soc", "QCS9100"], repo)
-    passed = subprocess.run([BIN / "doit", "--continue"], cwd=repo, stdout=sys.stderr).returncode == 0
-    built = repo / "artifacts"
+    if builds:
+        subprocess.run([BIN / "doit", "--continue"], cwd=repo, stdout=sys.stderr)
+    passed = (built := repo / "artifacts").joinpath("release/manifest.json").exists()
     if not (found := next(built.glob("verify/*accuracy.json"), None)):
         return ["no binary", "", "", ""]
     graph, info = (
@@ -116,11 +115,12 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--no-build", action="store_true", help="take our figures from the last build")
     given, rows = parser.parse_args(), []
     for name in given.models:
         if not ((repo := given.folder / name) / "samples/00.npz").exists():
             subprocess.run([given.python, Path(__file__).with_name("zoo_export.py"), name, repo], check=True)
-        cells = ours(name, repo)
+        cells = ours(name, repo, not given.no_build)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             try:
                 cells += ["not run", ""] if given.no_peer else pool.submit(peer, name, repo).result()

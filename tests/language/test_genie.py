@@ -38,7 +38,7 @@ def test_genie_gives_the_simulations_greedy_tokens_up_to_a_full_context(family, 
     (scratch := tmp_path / "genie").mkdir()
     config, prompt = (
         lay_out(repo.artifact(BUNDLE), scratch),
-        list(range(10, 37)),
+        [int(word[1:]) for word in words(27, seed=1).split()],
     )  # Over two calls of 12 rows.
     assert len(config["dialog"]["engine"]["model"]["binary"]["ctx-bins"]) == 2
     answer = [int(token) for token in "".join(generate(scratch, config, prompt, 99)).split()]
@@ -103,7 +103,7 @@ def test_the_gate_holds_the_perplexity_and_the_binaries_to_the_simulation(perple
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("soc: SM8750", "soc: SM8450", "a language model's 16-bit norms need v73"),
+        ("soc: SM8750", "soc: SM8450", "share_weights"),
         ("precision: w8a16", "precision: w8a8", "takes w8a16 or w4a16"),
         ("recipe: fast", "block_size: 32", "block_size is for 4-bit weights"),
         ("part: [1]", "part: [1, 2]", "part must be one of 1 to 1"),

@@ -19,6 +19,8 @@ MODELS = {
     "object_detection": """(float[1,3,16,16] x) => (float[1,9,256] y) {
         c = Conv(x, head)  g = Sigmoid(c)  s = Constant<value_ints=[1, 9, 256]>()  y = Reshape(g, s) }""",
     "embedding": "(float[1,3,4,8] x) => (float[1,96] y) { f = Flatten(x)  y = LpNormalization(f) }",
+    "speech": """(float[1,3,16,16] x) => (float[1,1,256] y) {
+        c = Conv(x, one)  s = Constant<value_ints=[1, 1, 256]>()  r = Reshape(c, s)  y = Tanh(r) }""",
     None: "(float[1,3,16,16] x) => (float[1,9,16,16] y) { y = Conv(x, head) }",
 }
 
@@ -33,7 +35,12 @@ def init(capsys, folder, model, *words):
 
 @pytest.mark.parametrize("task", MODELS)
 def test_the_task_its_dictionary_and_its_preprocessing_are_written(task, tmp_path, capsys):
-    weights = {"w": noise(32, 5), "up": noise(3, 1, 2, 2), "head": noise(9, 3, 1, 1)}
+    weights = {
+        "w": noise(32, 5),
+        "up": noise(3, 1, 2, 2),
+        "head": noise(9, 3, 1, 1),
+        "one": noise(1, 3, 1, 1),
+    }
     onnx.save(onnx_model(MODELS[task], **weights), tmp_path / "net.onnx")
     (tmp_path / "three.txt").write_text("a\nb\nc\n")
     (tmp_path / "notes.txt").write_text("one line")

@@ -91,6 +91,7 @@ def _for_language(args: argparse.Namespace, root: Path, socs: list[str]) -> tupl
     for path in (path for path in (folder, samples) if root.is_relative_to(path.resolve())):
         raise UserError(f"{path} would hold the repo itself.", "Choose a folder outside it with --into.")
     facts = language_facts(folder, samples, args.parts, args.context_length)
+    facts["can_share"] = all(find_soc(soc).shares_weights for soc in socs)
     name = args.name or _name_of(Model(False, {}), args.model)
     places = {"model": _from_root(folder, root), "samples": _from_root(samples, root)}
     text = files.render_pipeline(kind="language", name=name, socs=socs, **places, **facts)

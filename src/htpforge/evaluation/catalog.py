@@ -32,6 +32,7 @@ TASKS = {
     ),
     "object_detection": Kind(("head", "resize", "nms_iou"), packages={"pycocotools": "pycocotools"}),
     "embedding": Kind(("output", "pooling", "mask"), takes_dictionary=False),
+    "speech": Kind(("output", "sample_rate"), takes_dictionary=False),
     "language_model": Kind((), takes_dictionary=False),  # verify/language.py scores it.
 }  # fmt: skip
 _FUNCTION = Kind((), takes_dictionary=False)

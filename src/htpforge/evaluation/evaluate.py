@@ -16,6 +16,7 @@ from htpforge.evaluation.frame import Frame, frame_for
 from htpforge.evaluation.metric import drops
 from htpforge.evaluation.object_detection import ObjectDetection
 from htpforge.evaluation.own_function import OwnFunction
+from htpforge.evaluation.speech import Speech
 from htpforge.evaluation.task import Setup, Task
 from htpforge.evaluation.text_detection import TextDetection
 from htpforge.evaluation.text_recognition import TextRecognition
@@ -31,6 +32,7 @@ _TYPES: dict[str, Callable[[Setup], Task]] = {
     "text_detection": TextDetection,
     "object_detection": ObjectDetection,
     "embedding": Embedding,
+    "speech": Speech,
 }
 _UNSEEN = 3
 """A change that did not show in n chances may still, at 95%, happen this often in n."""
@@ -60,7 +62,7 @@ class Evaluation:
         preprocess: Mapping[str, Any] | None,
     ) -> None:
         self._options, self._metadata, self._preprocess = options, metadata, preprocess or {}
-        self._given = getattr(labels, split) if options["task"] != "embedding" else {}
+        self._given = getattr(labels, split) if options["task"] not in ("embedding", "speech") else {}
         self._labels = labels if self._given else Labels()
         self.has_labels = bool(self._given)
         self.task: Task

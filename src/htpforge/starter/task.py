@@ -14,6 +14,7 @@ from htpforge.errors import UserError
 from htpforge.evaluation import settings
 from htpforge.evaluation.classification import is_scores
 from htpforge.evaluation.detection_heads import find_head
+from htpforge.evaluation.speech import HOP
 from htpforge.evaluation.text_recognition import characters_for
 from htpforge.model.arrays import Feed
 from htpforge.model.weights import is_mapped
@@ -66,6 +67,9 @@ def guess_task(model: Model, shapes: Mapping[str, Shape]) -> Guess:
     if task == "text_recognition" or (not task and is_alone and is_line and first.ndim == 3):
         found = _dictionary(model, lambda names: bool(characters_for(names, first.shape[-1])))
         return Guess("text_recognition", _TEXT_LINE, found, is_sure=bool(task or found or last == "Softmax"))
+    is_wave = is_alone and first.size == max(first.shape, default=0) >= HOP and "Conv" in ends
+    if not task and is_wave and next(op for op in ends if op not in (*_PASSED, "Unsqueeze")) == "Tanh":
+        return Guess("speech")
     is_map = is_alone and first.ndim == 4 and first.shape[1] == 1
     if task == "text_detection" or (not task and is_map and last == "Sigmoid" and "ConvTranspose" in ends):
         given = {} if model.is_paddle else settings.settings_of(model.config, "text_detection")

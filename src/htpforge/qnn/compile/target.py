@@ -22,11 +22,6 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
         for task in upstream:
             if task.uses == "calibrate":
                 _check_precision(soc, task)
-            if task.uses == "hf_to_onnx" and not soc.wide_weights:
-                raise UserError(
-                    f"{soc.name} is v{soc.arch}, and a language model's 16-bit norms need v{FIRST_ARCH_WITH_16_BIT_WEIGHTS}.",
-                    f"Drop {soc.name} from soc.",
-                )
     if options.get("backend") == "ort" and any(task.uses == "hf_to_onnx" for task in upstream):
         raise OptionError("backend", "backend: ort cannot compile a language model.", "Use backend: native.")
     if options.get("backend") == "ort" and any(task.options.get("cpu_fallback") is True for task in upstream):
@@ -46,9 +41,8 @@ def check_target(options: Options, upstream: Sequence[Planned]) -> Options:
     with _about("vtcm_mb"):
         check_vtcm(soc, checked["vtcm_mb"])
     with _about("share_weights"):
-        check_sharing(
-            soc, sum(task.uses == "qnn_codegen" for task in upstream) * bool(options.get("share_weights"))
-        )
+        graphs = sum(1 + ("parts" in task.options) for task in upstream if task.uses == "qnn_codegen")
+        check_sharing(soc, graphs * bool(options.get("share_weights")))
     if "sdk" in options or ("qnn_version" in options and library.is_installed()):
         from htpforge.qnn.sdk.process import Worker  # Not at the top: every doit run imports this module.
 
