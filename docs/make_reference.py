@@ -127,7 +127,7 @@ def commands() -> Iterator[str]:
     yield "## Commands"
     for name, summary in COMMANDS.items():
         parser = argparse.ArgumentParser()
-        importlib.import_module(f"htpforge.cli.{name}").configure(parser)
+        importlib.import_module(f"htpforge.cli.{name.replace('-', '_')}").configure(parser)
         yield from (f"### htpforge {name}", f"{summary[0].upper()}{summary[1:]}.")
         yield table(["Argument", "Meaning"], arguments(parser))
 

@@ -15,7 +15,8 @@ def check(options: dict[str, Any], upstream: Sequence[Planned]) -> None:
     if 2 * options["prompt_rows"] > options["context_length"]:
         raise OptionError(
             "prompt_rows",
-            f"prompt_rows is {options['prompt_rows']}, more than half of context_length: {options['context_length']}.",
+            f"prompt_rows is {options['prompt_rows']}, more than half of context_length: "
+            f"{options['context_length']}.",
             "Lower it, or raise `context_length`.",
         )
 
@@ -44,7 +45,8 @@ def hf_to_onnx(ctx: Context) -> None:
     if settings.context_length > settings.most_positions:
         raise OptionError(
             "context_length",
-            f"context_length is {settings.context_length}, but the model knows {settings.most_positions} positions.",
+            f"context_length is {settings.context_length}, "
+            f"but the model knows {settings.most_positions} positions.",
             "Lower it.",
         )
     record = Text.of_model(folder, settings).record()

@@ -45,7 +45,10 @@ def measure(ctx: Context) -> None:
 
 
 def _time_on_device(ctx: Context, binary: Path, info: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Writes timing.json. Gives what takes the place of each graph's estimate, which is nothing on an emulator."""
+    """Writes timing.json.
+
+    Gives what takes the place of each graph's estimate, which is nothing on an emulator.
+    """
     from htpforge.runners.device.runner import Device
     from htpforge.runners.golden import made_up
     from htpforge.runners.whole import as_stored

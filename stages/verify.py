@@ -1,4 +1,5 @@
-"""Run a context binary over the held-out samples, on the emulator or a device, and hold it to the float model."""
+"""Run a context binary over the held-out samples, on the emulator or a device, and hold it to the float
+model."""
 
 import json
 import shutil

@@ -12,7 +12,8 @@ from support.models import noise, onnx_model
 from support.repo import new_repo
 
 # The outputs have one shape, and neither they nor the inputs are in the order of their names.
-MODEL = """(float[1,3,4,4] z, int64[2] ids, float[1,3,4,4] a) => (float[1,3,4,4] y, float[2,5] rows, float[1,3,4,4] b) {
+MODEL = """(float[1,3,4,4] z, int64[2] ids, float[1,3,4,4] a)
+    => (float[1,3,4,4] y, float[2,5] rows, float[1,3,4,4] b) {
     c = Conv(z, w)  y = Add(c, a)  rows = Gather(table, ids)  b = Sub(c, a) }"""
 PIPELINE = """\
 version: 1

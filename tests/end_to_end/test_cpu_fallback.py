@@ -139,7 +139,8 @@ def test_init_and_doit_build_it_whole_and_say_what_runs_where(built):
 @pytest.mark.slow
 def test_onnx_runtimes_provider_runs_the_wrapper_as_the_whole_model(built, tmp_path):
     code = """import sys, pathlib, numpy as np, standard_route
-np.savez(sys.argv[3], **next(standard_route.emulate(pathlib.Path(sys.argv[1]), [{"x": np.load(sys.argv[2])}])))"""
+[found] = standard_route.emulate(pathlib.Path(sys.argv[1]), [{"x": np.load(sys.argv[2])}])
+np.savez(sys.argv[3], **found)"""
     files = built.artifact("compile/model_ctx.onnx"), built / "data/03.npy", tmp_path / "found.npz"
     subprocess.run([sys.executable, "-c", code, *files], cwd=REPO / "benchmarks", check=True)
     assert sqnr_db(run(BETWEEN, {"x": np.load(files[1])})[0], np.load(files[2])["y"]) > 30

@@ -54,7 +54,8 @@ CASES = {
     ),
     "computed scatter": case(
         "float[6,8] x, float[3,8] u, float[3,6] v",
-        'at = ArgMax<axis=1>(v) a = ScatterND<reduction="add">(x, at, u) y = ScatterND<reduction="min">(a, at, u)',
+        'at = ArgMax<axis=1>(v) a = ScatterND<reduction="add">(x, at, '
+        'u) y = ScatterND<reduction="min">(a, at, u)',
     ),
     "dft": case("float[2,9,2] x", "a = DFT(x) y = DFT<inverse=1>(a, n)", n=12),
     "stft": case("float[2,100,1] x", "y = STFT(x, hop, w)", hop=12, w=np.hanning(32)),
@@ -68,7 +69,8 @@ CASES = {
     "affine grid": case("float[2,2,3] x", "y = AffineGrid(x, n)", n=[2, 1, 4, 5]),
     "scan": case(
         X,
-        """last, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], body = b (h, r) => (n, o) {
+        """last, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
+            body = b (h, r) => (n, o) {
             t = Add(h, r) n = Tanh(t) o = Mul(n, r) }>(start, x)""",
         outputs="y, last",
         start=(2, 8),

@@ -1,4 +1,7 @@
-"""Writes transformers_logits.npz. Run it from tests/, with torch and transformers: python -m language.record_logits"""
+"""Writes transformers_logits.npz.
+
+Run it from tests/, with torch and transformers: python -m language.record_logits
+"""
 
 import tempfile
 from pathlib import Path

@@ -113,7 +113,10 @@ def test_auto_narrows_the_weights_that_matter_least_to_meet_a_size(tmp_path):
 @pytest.mark.parametrize(("size", "zero", "said"), [(64, 0, "rounded to LPBQ"), (32, 3, "get 8 bits")])
 def test_keep_takes_a_model_whose_weights_alone_have_four_bits(size, zero, said, tmp_path):
     random, blocks = np.random.default_rng(1), (128 // size, 16)
-    text = f"(float[4,128] x) => (float[4,16] y) {{ w = DequantizeLinear<axis=0, block_size={size}>(q, s, z) y = MatMul(x, w) }}"
+    text = (
+        f"(float[4,128] x) => (float[4,16] y) {{ w = DequantizeLinear<axis=0, block_size={size}>(q, s, "
+        f"z) y = MatMul(x, w) }}"
+    )
     q, z = (x.astype(ml_dtypes.int4) for x in (random.integers(-8, 8, (128, 16)), np.full(blocks, zero)))
     model, samples, feed = prepared(
         text, tmp_path, q=q, z=z, s=np.float32(random.uniform(0.03, 0.05, blocks))

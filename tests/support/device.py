@@ -1,4 +1,5 @@
-"""This machine as a device: behind a real OpenSSH server on loopback, or behind a stand-in for adb's server."""
+"""This machine as a device: behind a real OpenSSH server on loopback, or behind a stand-in for adb's
+server."""
 
 import contextlib
 import getpass
@@ -27,7 +28,10 @@ def _free_port():
 
 @contextlib.contextmanager
 def ssh_server(folder):
-    """The host `board`, for the `ssh` in folder/client. Its shell looks for commands in folder/board first."""
+    """The host `board`, for the `ssh` in folder/client.
+
+    Its shell looks for commands in folder/board first.
+    """
     sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
     require(sshd and shutil.which("ssh"), "install openssh-server")
     for name in ("host", "user"):

@@ -19,7 +19,10 @@ from htpforge.qnn.sdk.process import describe_exit, library_environment, reasons
 def generate(
     folder: Path, config: Mapping[str, Any], prompt: str | Sequence[int], most: int
 ) -> Iterator[str]:
-    """The answer in pieces: text for text, and for tokens one on each line. The config's paths start at `folder`."""
+    """The answer in pieces: text for text, and for tokens one on each line.
+
+    The config's paths start at `folder`.
+    """
     libraries, dialog = library.find_libraries(), copy.deepcopy(config["dialog"])
     if not (libraries / "libGenie.so").is_file():
         raise UserError(f"{libraries} has no libGenie.so.", f"Upgrade {library.WHEEL}.")

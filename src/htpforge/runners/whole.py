@@ -21,7 +21,10 @@ _AT_ONCE = 16
 
 
 class Whole:
-    """`open_graphs` gives the Runner for a context.json. A graph that is a whole model goes straight to that."""
+    """`open_graphs` gives the Runner for a context.json.
+
+    A graph that is a whole model goes straight to that.
+    """
 
     def __init__(self, folder: Path, info: Info, open_graphs: Callable[[Info], Runner]) -> None:
         self._folder, self._wholes = folder, {whole["name"]: whole for whole in info["placement"]}

@@ -67,7 +67,8 @@ def find_input_list(data: Path) -> Path | None:
 def listed_files(data: Path) -> Iterator[Path]:
     """Every path that the list's samples may be read from.
 
-    Text that does not parse, or whose first line names no file, is a language model's, or else fails the stage.
+    Text that does not parse, or whose first line names no file, is a language model's, or else fails the
+    stage.
     """
     if listing := find_input_list(data):
         with contextlib.suppress(UserError):

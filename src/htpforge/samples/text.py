@@ -93,7 +93,8 @@ def _documents(text: Text, path: Path) -> Iterator[tuple[str, str]]:
 def _read(text: Text, files: list[Path], folder: Path) -> Iterator[tuple[str, str]]:
     if (size := sum(file.stat().st_size for file in files)) > MOST_BYTES:
         raise UserError(
-            f"{files[0] if len(files) == 1 else folder} has {size / 1e6:.0f} MB of text, and the limit is {MOST_BYTES // 10**6}.",
+            f"{files[0] if len(files) == 1 else folder} has {size / 1e6:.0f} MB of text, "
+            f"and the limit is {MOST_BYTES // 10**6}.",
             "Give a part of it: 1 MB is more than calibration uses.",
         )
     for file in files:

@@ -60,7 +60,10 @@ def advise(
         cause = _cause(layer)
         yield f"  {layer['node']} ({layer['op_type']}): {layer[f'{cause}_db']:.1f} dB from its {cause}"
     if "placement" in graph:
-        yield "On calibrate, widen those in `overrides`. No change is simulated for a model with nodes on the CPU."
+        yield (
+            "On calibrate, widen those in `overrides`. "
+            "No change is simulated for a model with nodes on the CPU."
+        )
         return
     yield from _simulated_changes(graph, ranked, reference, options, soc, progress)
     if layers[-1]["cumulative_db"] > min(o["sqnr_db"] for o in graph["outputs"]) + _SIMULATION_GAP_DB:

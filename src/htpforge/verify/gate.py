@@ -70,7 +70,9 @@ def shortfalls(graph: Mapping[str, Any], limits: Thresholds) -> Iterator[str]:
         if total and _is_below(
             found / total, least := limits.min_top1_agreement or DISCRETE_AGREEMENT * (not task)
         ):
-            yield f"{name}: {found} of {total} rows are the float model's, below min_top1_agreement: {least:g}."
+            yield (
+                f"{name}: {found} of {total} rows are the float model's, below min_top1_agreement: {least:g}."
+            )
         if agreement is not None and _is_below(agreement, needed):
             yield f"{name}: top-1 agreement is {agreement:.4g}, below min_top1_agreement: {needed:g}."
     if limits.min_top1_agreement and all(output["top1_agreement"] is None for output in graph["outputs"]):

@@ -34,7 +34,8 @@ def in_order(parts: Sequence[Part], settings: Settings) -> list[Part]:
     if names != [[forms.graph_name(settings, n, part + 1, count) for n in rows] for part in range(count)]:
         raise UserError(
             f"the binaries hold {', '.join(each[0] for each in names)}, which is not one whole model.",
-            "Put `gather: [part]` on this stage and on no other, with each of qnn_codegen's `parts` on that axis.",
+            "Put `gather: [part]` on this stage and on no other, "
+            "with each of qnn_codegen's `parts` on that axis.",
         )
     return ordered
 

@@ -18,7 +18,8 @@ from htpforge.quant.measure.simulate import simulated
 from htpforge.samples.store import Split
 
 COLUMNS = 4096  # for each layer, from all samples together
-MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time; 4 bits are worth three times as many
+MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time
+MAX_NARROW_INPUTS = 15000  # 4-bit weights are of little use without it
 FEW_INPUTS = 64
 STRETCHES = 1 + np.arange(12) / 128
 
@@ -35,7 +36,7 @@ def correct(
         if (layer := Linear.of(net, node))
         and is_free(scheme, layer)
         and net.constants[node.inputs[1]].size
-        <= MAX_INPUTS * layer.channels * (1 + 2 * (node.name in scheme.four_bits))
+        <= layer.channels * (MAX_NARROW_INPUTS if node.name in scheme.four_bits else MAX_INPUTS)
     ]
     last_read = {name: index for index, node in enumerate(net.nodes) for name in node.inputs}
 

@@ -169,7 +169,8 @@ class Device:
         here, built = library.release_of(said.rpartition("build=")[2]), self._info["qnn_version"]
         if library.numbers(here)[:2] < library.numbers(built)[:2]:
             raise UserError(
-                f"{self._shell.url}: the runtime is QNN {here}, older than the {built} that compiled the binary.",
+                f"{self._shell.url}: the runtime is QNN {here}, "
+                f"older than the {built} that compiled the binary.",
                 f"Give `runtime` (--runtime) the libraries of {built} or later, or compile with QNN {here}.",
             )
         return here
@@ -187,7 +188,8 @@ class Device:
             return UserError(f"{start}: a QNN library does not load:\n{reasons}", GET_RUNTIME)
         if "skel" in said.lower() or "failed: deviceCreate" in said:
             return UserError(
-                f"{start}: HTP does not start. Its skeleton library libQnnHtp{arch}Skel.so may be missing:\n{reasons}",
+                f"{start}: HTP does not start. "
+                f"Its skeleton library libQnnHtp{arch}Skel.so may be missing:\n{reasons}",
                 GET_RUNTIME,
             )
         return UserError(

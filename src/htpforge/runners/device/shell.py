@@ -13,7 +13,8 @@ _SSH = re.compile(
     r"ssh://(?:([^/\s-][^/\s]*)@)?([^-/\s:@\[][^/\s:@]*|\[[0-9A-Fa-f:.%\w]+\])(?::(\d{1,5}))?(/.*)?"
 )
 _ADB = re.compile(r"adb://([^/\0]+)(/.*)?")
-# No prompt can be answered, and a silent peer is given up after a minute. The rest is ssh's own configuration.
+# No prompt can be answered, and a silent peer is given up after a minute. The rest is ssh's own
+# configuration.
 _SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15"]
 _DONE = "htpforge-status="
 
@@ -52,7 +53,10 @@ class Shell:
         return subprocess.Popen(self._words(script), stdin=pipe, stdout=pipe, stderr=errors)
 
     def run(self, script: str, given: IO[bytes] | None = None) -> tuple[int, str]:
-        """Its status, and all that it printed. The status comes from the script, so a lost one is told apart."""
+        """Its status, and all that it printed.
+
+        The status comes from the script, so a lost one is told apart.
+        """
         words = self._words(f"({script}) 2>&1; s=$?; echo; echo {_DONE}$s")
         done = subprocess.run(words, stdin=given or subprocess.DEVNULL, capture_output=True, check=False)
         output, found, status = done.stdout.decode(errors="replace").rpartition(_DONE)
@@ -62,8 +66,12 @@ class Shell:
 
     def lost(self, said: str) -> UserError:
         fix = {
-            "ssh": "Check the cable or the network, and that `ssh` reaches it with a key and a known host key.",
-            "adb": "Check the cable, and that `adb devices` lists it as `device`. Android 7 or later is needed.",
+            "ssh": (
+                "Check the cable or the network, and that `ssh` reaches it with a key and a known host key."
+            ),
+            "adb": (
+                "Check the cable, and that `adb devices` lists it as `device`. Android 7 or later is needed."
+            ),
         }
         last = "".join(f"\n  {line}" for line in said.strip().splitlines()[-4:])
         return UserError(f"{self.url}: the connection failed or was lost.{last}", fix[self.command[0]])
