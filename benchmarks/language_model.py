@@ -72,7 +72,10 @@ def started(repo: Path, model: Path, text: Path, *words: str) -> Path:
 
 
 def q4_0_perplexity(model: Path, artifacts: Path, scratch: Path) -> float:
-    """On verify's windows, with float activations and cache. The tied embedding is Q8_0, as llama.cpp leaves it."""
+    """On verify's windows, with float activations and cache.
+
+    The tied embedding is Q8_0, as llama.cpp leaves it.
+    """
     from gguf import GGMLQuantizationType, dequantize, quantize
 
     weights = {name: x.astype(np.float32) for name, x in load_file(model / "model.safetensors").items()}
@@ -123,7 +126,8 @@ def real(folder: Path, precisions: list[str], tokens: int) -> None:
         settings = read_settings(model)
         layers = settings.weights - 2 * settings.vocabulary * settings.width
         print(
-            f"The 4-bit layers take {1 - (sizes['w8a16'] - sizes['w4a16']) / layers:.3f} of a byte for each weight."
+            f"The 4-bit layers take {1 - (sizes['w8a16'] - sizes['w4a16']) / layers:.3f} of a byte "
+            "for each weight."
         )
 
 

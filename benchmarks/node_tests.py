@@ -2,8 +2,8 @@
 
     python benchmarks/node_tests.py [--only REGEX] [--save docs/node-tests.json]
 
-It takes the tests of float inference ops with fixed shapes. Weights, axes and other settings become constants,
-and the test's own inputs are the calibration sample.
+It takes the tests of float inference ops with fixed shapes. Weights, axes and other settings become
+constants, and the test's own inputs are the calibration sample.
 """
 
 import argparse
@@ -87,7 +87,10 @@ def decibels(expected: np.ndarray, found: np.ndarray) -> float:
 
 
 def outcome(name: str) -> tuple[str, str]:
-    """`right`, `refused` by htpforge, or what must not happen: `wrong`, `late` or `crash`. Then the details."""
+    """`right`, `refused` by htpforge, or what must not happen: `wrong`, `late` or `crash`.
+
+    Then the details.
+    """
     case, stage = cases()[name], "refused"
     model, feed = prepared(case)
     try:

@@ -2,9 +2,9 @@
 
     python benchmarks/zoo.py FOLDER --python PYTHON [--models resnet18 piper ...] [--no-peer]
 
-PYTHON has the makers' tools: see zoo_export.py. Exports and builds stay in FOLDER, so a second run is quick. Both
-routes are at w8a16, on the same held-out samples. The standard route may leave nodes on the CPU too. Latency is
-the estimate for QCS9100, summed over the graphs on HTP.
+PYTHON has the makers' tools: see zoo_export.py. Exports and builds stay in FOLDER, so a second run is quick.
+Both routes are at w8a16, on the same held-out samples. The standard route may leave nodes on the CPU too.
+Latency is the estimate for QCS9100, summed over the graphs on HTP.
 """
 
 import argparse
@@ -38,7 +38,10 @@ Feed = dict[str, np.ndarray]
 
 
 def figure(name: str, repo: Path, results: list[Feed]) -> str:
-    """The lowest SQNR of any output, as verify has it. For Piper, that of the mel spectrum, warped and plain."""
+    """The lowest SQNR of any output, as verify has it.
+
+    For Piper, that of the mel spectrum, warped and plain.
+    """
     warped = 0.0
     source = onnx.load(repo / "artifacts/simplify/source.onnx")
     session, names = cpu_session(source), [output.name for output in source.graph.output]

@@ -137,7 +137,8 @@ def piper(folder: Path) -> Iterator[Feed]:
 
 
 def _rectangles(random: np.random.Generator, side: int) -> tuple[np.ndarray, list[list[float]]]:
-    """A picture with a red, green or blue one in some of its quarters, and each one's class, centre and size."""
+    """A picture with a red, green or blue one in some of its quarters, and each one's class, centre and
+    size."""
     pixels, boxes = random.uniform(0, 0.3, (3, side, side)).astype(np.float32), []
     for quarter in random.permutation(4)[: random.integers(1, 4)]:
         kind, size = random.integers(3), random.integers(side // 5, side // 2 - 4, 2)

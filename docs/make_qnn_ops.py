@@ -1,4 +1,4 @@
-"""Renew the tables at the end of docs/qnn-ops.md, from the code itself and the last run of ONNX's node tests."""
+"""Renew the tables at the end of docs/qnn-ops.md, from the code and the last run of ONNX's node tests."""
 
 import inspect
 import json
@@ -33,7 +33,8 @@ def _node_tests() -> list[str]:
         rows.append(f"| {op} | {found['right']} | {refused or ''} | {', '.join(others)} |")
     return [
         f"Of the {total} tests in ONNX {run['onnx']} of float inference ops with fixed shapes, {right}",
-        f"({right / total:.1%}) build to a binary that reaches 25 dB on the emulator. Each is built at w8a16 with",
+        f"({right / total:.1%}) build to a binary that reaches 25 dB on the emulator. "
+        "Each is built at w8a16 with",
         "`recipe: fast`, with its weights and axes as constants, and calibrated on its own input.",
         "`python benchmarks/node_tests.py --save docs/node-tests.json` runs them.",
         "",

@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
     if wrong:
         raise UserError(
             f"{args.device}: {wrong} graph{'s' * (wrong > 1)} did not give what the emulator gave.",
-            "Use the runtime of the release that compiled it. Then run `verify` with `device`, to see what it costs.",
+            "Use the runtime of the release that compiled it. Then run `verify` with `device`, "
+            "to see what it costs.",
         )
     print("OK, on an emulator: this says nothing about a device." if identity.is_emulator else "OK")
 
@@ -60,7 +61,8 @@ def _binaries_for(args: argparse.Namespace, identity: Identity, binaries: list[A
         return found
     assert soc
     raise UserError(
-        f"{args.device} is a {soc.name} (HTP v{soc.arch}), but {args.bundle} has binaries for {', '.join(known)}.",
+        f"{args.device} is a {soc.name} (HTP v{soc.arch}), "
+        f"but {args.bundle} has binaries for {', '.join(known)}.",
         f"Add {soc.name} to the pipeline's `soc`, and release again.",
     )
 

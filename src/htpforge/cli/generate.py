@@ -90,6 +90,7 @@ def _twin(bundle: Path, path: str, sha256: str | None, artifacts: Path | None) -
             if sha256_of(file) == sha256:
                 return file
     raise UserError(
-        f"{bundle}: {path} shares weights between its graphs, which only a device can load, and its {UNSHARED} was not found.",
+        f"{bundle}: {path} shares weights between its graphs, which only a device can load, "
+        f"and its {UNSHARED} was not found.",
         "Give --artifacts the folder of the build that made it, or build without `share_weights`.",
     )

@@ -46,7 +46,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model",
-        help="a Paddle model's folder or archive, an ONNX file, a pinned URL of one, or a language model's folder",
+        help=(
+            "a Paddle model's folder or archive, an ONNX file, a pinned URL of one, "
+            "or a language model's folder"
+        ),
     )
     add("--soc", required=True, nargs="+", action="extend", help="the chips, as `htpforge socs` lists them")
     add("--samples", required=True, metavar="FOLDER", help="real inputs: images, .npy or .npz files, or text")

@@ -1,6 +1,7 @@
 """How close generated speech stays to the float model's, by its mel spectrum.
 
-A sound that lasts one frame longer shifts all after it, unheard. So frames are paired by dynamic time warping.
+A sound that lasts one frame longer shifts all after it, unheard. So frames are paired by dynamic time
+warping.
 """
 
 import math

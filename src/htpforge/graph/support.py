@@ -31,7 +31,8 @@ def refusal(
 ) -> UserError:
     """`cut` leaves `share` of the arithmetic on HTP. `switches` are inputs that decide an If, and that If."""
     fixes = [
-        f"Input {name} decides {node}. If it is always the same, pin it: `values: {{{name}: ...}}` on simplify."
+        f"Input {name} decides {node}. If it is always the same, pin it: `values: "
+        f"{{{name}: ...}}` on simplify."
         for name, node in switches.items()
     ]
     if all(blocker.why != UNKNOWN for blocker in blockers):
@@ -40,7 +41,8 @@ def refusal(
         fixes.append("Export the model with standard ops only.")
     if cut:
         fixes.append(
-            f"Or cut the graph with `outputs`, and do the rest in the app. The best cut keeps {share:.0%} of the "
+            "Or cut the graph with `outputs`, and do the rest in the app. "
+            f"The best cut keeps {share:.0%} of the "
             f"arithmetic:\n  outputs: {json.dumps(list(cut), ensure_ascii=False)}"
         )
     count = f"{len(blockers)} node{'s' * (len(blockers) > 1)}"

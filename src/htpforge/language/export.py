@@ -1,7 +1,7 @@
 """A decoder as ONNX, with the inputs and outputs that Genie fills.
 
-The residual stream is rotated, as in QuaRot (Ashkboos et al., 2024). That changes no result and adds no op, but
-spreads the few huge channels of such models over all, so that one 16-bit encoding holds them.
+The residual stream is rotated, as in QuaRot (Ashkboos et al., 2024). That changes no result and adds no op,
+but spreads the few huge channels of such models over all, so that one 16-bit encoding holds them.
 """
 
 import json
@@ -57,7 +57,8 @@ def export(folder: Path, settings: Settings, progress: Progress = no_progress) -
 
 
 def rotated(rows: np.ndarray) -> np.ndarray:
-    """Times an orthogonal matrix: seeded signs, Hadamard's for the width's power of two, Hartley's for the rest."""
+    """Times an orthogonal matrix: seeded signs, Hadamard's for the width's power of two, Hartley's for the
+    rest."""
     width = rows.shape[-1]
     even = math.gcd(width, 256)
     hadamard = (-1.0) ** np.bitwise_count(np.bitwise_and.outer(np.arange(even), np.arange(even)))

@@ -1,4 +1,4 @@
-"""One decoder, float or quantized, in other forms: with another number of rows, and cut between its layers."""
+"""One decoder, float or quantized, with another number of rows, or cut between its layers."""
 
 import math
 from collections.abc import Iterator
@@ -77,7 +77,10 @@ def part_of(model: onnx.ModelProto, settings: Settings, part: int, parts: int) -
 
 
 def positions(settings: Settings, start: int, rows: int, past: int) -> Feed:
-    """The mask and the angles for the rows from `start` on. The cache holds what came before, from its front."""
+    """The mask and the angles for the rows from `start` on.
+
+    The cache holds what came before, from its front.
+    """
     speeds = settings.theta ** -(np.arange(0, settings.head, 2) / settings.head)
     if scaling := settings.rope_scaling:
         turns, low = (

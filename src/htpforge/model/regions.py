@@ -1,4 +1,4 @@
-"""A model of which only some regions run on HTP: taking them out as models, and putting others in their place."""
+"""The regions of a model that run on HTP: taking them out as models, and putting others in their place."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -78,7 +78,10 @@ def leading_to(
 
 
 def extract(model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
-    """The nodes between these tensors, as a model without metadata. Inputs that they do not read are left out."""
+    """The nodes between these tensors, as a model without metadata.
+
+    Inputs that they do not read are left out.
+    """
     graph = model.graph
     infos = {info.name: info for info in (*graph.value_info, *graph.input, *graph.output)}
     nodes = leading_to(graph.node, outputs, set(inputs))

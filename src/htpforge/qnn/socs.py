@@ -93,7 +93,8 @@ def reported_soc(name: str) -> Soc | None:
 def check_sharing(soc: Soc, graphs: int) -> None:
     if graphs > 1 and not soc.shares_weights:
         raise UserError(
-            f"{soc.name} is HTP v{soc.arch}, and graphs share weights only from v{FIRST_ARCH_THAT_SHARES} on.",
+            f"{soc.name} is HTP v{soc.arch}, "
+            f"and graphs share weights only from v{FIRST_ARCH_THAT_SHARES} on.",
             f"Remove share_weights for {soc.name}.",
         )
     if graphs > MOST_SHARING_GRAPHS:
@@ -120,7 +121,10 @@ def _folded(name: str) -> str:
 
 
 def _hint_for_name(name: str, spellings: dict[str, Soc]) -> str:
-    """A like name is often another chip. So one is offered only for a slip that leaves the digits as they are."""
+    """A like name is often another chip.
+
+    So one is offered only for a slip that leaves the digits as they are.
+    """
     digits = sorted(re.sub(r"\D", "", name))
     marks = re.findall(r"\+|(?<=\d)s", _folded(name))
     alike = [

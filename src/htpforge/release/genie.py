@@ -11,7 +11,10 @@ Entry = Mapping[str, Any]
 
 
 def describe(parts: Sequence[tuple[Path, Entry]]) -> tuple[list[Entry], dict[str, Path | bytes]]:
-    """The manifest's `language_models`, and their files. Each binary's entry comes with its tokenizer's folder."""
+    """The manifest's `language_models`, and their files.
+
+    Each binary's entry comes with its tokenizer's folder.
+    """
     models: list[Entry] = []
     members: dict[str, Path | bytes] = {}
     for (tokenizer, folder), own in groupby(

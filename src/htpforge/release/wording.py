@@ -70,7 +70,10 @@ def speed(model: Entry) -> str:
     """Of one of the manifest's `language_models`."""
     if not (found := model["speed"]):
         return "no profile stage estimated its speed"
-    rates = f"{found['tokens_per_second']:.0f} tokens a second, and {found['prompt_tokens_per_second']:.0f} of a prompt"
+    rates = (
+        f"{found['tokens_per_second']:.0f} tokens a second, "
+        f"and {found['prompt_tokens_per_second']:.0f} of a prompt"
+    )
     return f"about {rates} ({basis(found)})"
 
 

@@ -1,4 +1,7 @@
-"""Attention and rotary embeddings, as ONNX and ONNX Runtime have them. Masks come out as passes/masks.py reads them."""
+"""Attention and rotary embeddings, as ONNX and ONNX Runtime have them.
+
+Masks come out as passes/masks.py reads them.
+"""
 
 import functools
 

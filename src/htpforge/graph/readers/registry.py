@@ -18,7 +18,10 @@ Function = TypeVar("Function", bound=Reader)
 READERS: dict[tuple[str, str], Reader] = {}
 """By domain and type, for ops that opset 21 lacks or that no later stage knows."""
 EXPANSIONS: dict[str, Reader] = {}
-"""For ops of opset 21, once their outputs' shapes are known. One that returns None leaves the node as it is."""
+"""For ops of opset 21, once their outputs' shapes are known.
+
+One that returns None leaves the node as it is.
+"""
 
 
 class Blocked(Exception):

@@ -1,7 +1,7 @@
 """Ops on quantized weights and float activations.
 
-A dynamically quantized model chooses its encodings as it runs, which HTP cannot do. Its activations stay as they
-are, with a scale of 1, and its weights become the floats that they stand for.
+A dynamically quantized model chooses its encodings as it runs, which HTP cannot do. Its activations stay as
+they are, with a scale of 1, and its weights become the floats that they stand for.
 """
 
 import math

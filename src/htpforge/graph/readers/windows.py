@@ -11,7 +11,10 @@ from htpforge.graph.readers.registry import Results, expands, is_wanted
 from htpforge.graph.values import attribute, first, is_float, rank, shape
 
 Taps = tuple[int, np.ndarray, np.ndarray, np.ndarray]
-"""An axis. Then, as [output, tap]: where each lies, whether that is in the input, and whether in its padding."""
+"""An axis.
+
+Then, as [output, tap]: where each lies, whether that is in the input, and whether in its padding.
+"""
 
 
 def _taps(node: ir.Node) -> Iterator[Taps]:

@@ -1,4 +1,7 @@
-"""Ops whose output has as many rows as the data decides. They run on the CPU, with simplify's `cpu_fallback`."""
+"""Ops whose output has as many rows as the data decides.
+
+They run on the CPU, with simplify's `cpu_fallback`.
+"""
 
 import numpy as np
 

@@ -152,14 +152,17 @@ def _quantization(lines: list[str], tensor: Tensor, label: str) -> str:
             array = _array(lines, "Qnn_ScaleOffset_t", f"scaleOffset_{label}", pairs, one_a_line=True)
             steps = _literals(np.rint(own.block_steps), DataType.UINT_8)[1]
             lines.append(
-                f"Qnn_BlockwiseExpansion_t blocks_{label} = {{{encoding.axis}, {array}, {len(steps) // len(pairs)}, 4, "
-                "QNN_BLOCKWISE_EXPANSION_BITWIDTH_SCALE_STORAGE_8, "
+                f"Qnn_BlockwiseExpansion_t blocks_{label} = {{{encoding.axis}, {array}, "
+                f"{len(steps) // len(pairs)}, 4, QNN_BLOCKWISE_EXPANSION_BITWIDTH_SCALE_STORAGE_8, "
                 f"{{{_array(lines, 'static uint8_t', f'steps_{label}', steps)}}}}};"
             )
             kind, value = "BLOCKWISE_EXPANSION", f".blockwiseExpansion= &blocks_{label}"
         elif own and own.bits == 4:
             array = _array(lines, "float", f"scales_{label}", scales)
-            fields = f".bitwidth= 4, .axis= {own.axis}, .numElements= {len(scales)}, .scales={array}, .offsets=nullptr"
+            fields = (
+                f".bitwidth= 4, .axis= {own.axis}, .numElements= {len(scales)}, .scales={array}, "
+                ".offsets=nullptr"
+            )
             kind, value = "BW_AXIS_SCALE_OFFSET", f".bwAxisScaleOffsetEncoding= {{{fields}}}"
         elif encoding.axis is not None:
             array = _array(lines, "Qnn_ScaleOffset_t", f"scaleOffset_{label}", pairs, one_a_line=True)

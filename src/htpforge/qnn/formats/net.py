@@ -1,7 +1,8 @@
 """model_net.json, in the format of Qualcomm's converter: a graph without its weights.
 
 Added keys: `htpforge` (the format's version and the graph's name), a tensor's `source` and `file`, the
-`narrow` encoding of 4-bit weights, and a node's `origin`. Files from the converter itself, which lack them, are read too.
+`narrow` encoding of 4-bit weights, and a node's `origin`. Files from the converter itself, which lack them,
+are read too.
 """
 
 import itertools

@@ -165,8 +165,8 @@ def _refusal(model: onnx.ModelProto, refused: list[Refused]) -> UserError:
     where = f"\n  outputs: {json.dumps(cut, ensure_ascii=False)}  # keeps {best.share:.0%} of the arithmetic"
     return UserError(
         "\n".join(lines),
-        "Set `cpu_fallback: true` on simplify to run them on the CPU, or try `backend: ort` on the htp_compile\n"
-        "stage. docs/qnn-ops.md lists what is lowered. Or cut the model before them with `outputs` on simplify."
-        + where
-        * bool(cut),
+        "Set `cpu_fallback: true` on simplify to run them on the CPU, or try `backend: "
+        "ort` on the htp_compile\n"
+        "stage. docs/qnn-ops.md lists what is lowered. "
+        "Or cut the model before them with `outputs` on simplify." + where * bool(cut),
     )

@@ -41,7 +41,10 @@ def with_four_bits(net: StaticModel, scheme: Scheme) -> Scheme:
 
 
 def four_bit_grid(weights: np.ndarray, axis: int, block_size: int, least: np.ndarray | float) -> Encoding:
-    """Clipped for the least squared error. `axis` is that of the output channels, `least` their finest unit."""
+    """Clipped for the least squared error.
+
+    `axis` is that of the output channels, `least` their finest unit.
+    """
     rows = np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)
     blocks = rows.reshape(len(rows), -1, block_size or rows.shape[1])
     scales = np.concatenate(

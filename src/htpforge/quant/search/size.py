@@ -19,14 +19,18 @@ PROBED_SAMPLES = 4
 def within(
     megabytes: float, calibrator: Calibrator, scheme: Scheme, widen: Callable[[Scheme], Quantized]
 ) -> Quantized:
-    """`widen` finds the activations' widths that reach the aim with given weights. Sizes are the compiler's."""
+    """`widen` finds the activations' widths that reach the aim with given weights.
+
+    Sizes are the compiler's.
+    """
     result, waiting = widen(scheme), None
     while (size := len(compile_graphs([lowered(result)], soc=scheme.soc.name))) > megabytes * 1e6:
         waiting = _least_harmful_first(calibrator, scheme) if waiting is None else waiting
         if not waiting:
             raise OptionError(
                 "max_size_mb",
-                f"{megabytes:g} MB is out of reach: with 4-bit weights wherever they fit, it is {size / 1e6:.3g} MB.",
+                f"{megabytes:g} MB is out of reach: with 4-bit weights wherever they fit, "
+                f"it is {size / 1e6:.3g} MB.",
                 "Raise `max_size_mb`, or use a smaller model.",
             )
         excess, chosen = size - megabytes * 1e6, set(scheme.four_bits)
@@ -39,7 +43,9 @@ def within(
         try:
             result = widen(scheme)
         except OptionError as error:
-            message = f"{error.message} {len(chosen)} of them have 4-bit weights, to fit max_size_mb: {megabytes:g}."
+            message = (
+                f"{error.message} {len(chosen)} layers have 4-bit weights, to fit max_size_mb: {megabytes:g}."
+            )
             raise OptionError(error.option, message, f"Raise `max_size_mb`. {error.fix}") from None
     print(f"The binary for {scheme.soc.name} takes {size / 1e6:.3g} MB.")
     return result

@@ -29,7 +29,8 @@ _FOLDERS = {
 }
 _ELF_MACHINES = {"android": 183, "aarch64": 183, "x86_64": 62}
 GET_RUNTIME = (
-    "Give `runtime` (--runtime) a folder with Qualcomm's libraries: the unzipped com.qualcomm.qti:qnn-runtime "
+    "Give `runtime` (--runtime) a folder with Qualcomm's libraries: "
+    "the unzipped com.qualcomm.qti:qnn-runtime "
     "for Android, the unzipped aarch64 onnxruntime-qnn wheel for Linux, or a QAIRT SDK."
 )
 
@@ -53,7 +54,8 @@ class Identity:
             found["android"] and found["machine"] != "aarch64"
         ):
             raise UserError(
-                f"{shell.url} is {found['machine']!r}{' Android' * bool(found['android'])}, where HTP cannot run.",
+                f"{shell.url} is {found['machine']!r}{' Android' * bool(found['android'])}, "
+                "where HTP cannot run.",
                 "Use 64-bit ARM Android or Linux. x86-64 Linux runs the emulator.",
             )
         digest = hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()[:16]

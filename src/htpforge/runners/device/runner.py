@@ -32,7 +32,10 @@ _DSP_FOLDERS = "/vendor/dsp/cdsp;/vendor/lib/rfsa/adsp;/usr/lib/rfsa/adsp;/dsp"
 
 
 class Device:
-    """The Runner for a `device` address. `runtime` is a folder on this machine; without it, the device's own."""
+    """The Runner for a `device` address.
+
+    `runtime` is a folder on this machine; without it, the device's own.
+    """
 
     def __init__(
         self,
@@ -121,7 +124,10 @@ class Device:
             )
 
     def _install(self, files: Mapping[str, Path]) -> str:
-        """The command that starts the program, with these libraries. Folders are named after their content."""
+        """The command that starts the program, with these libraries.
+
+        Folders are named after their content.
+        """
         root, system = self._shell.folder, self.identity.system
         folder, run = (
             f"{root}/runtime-{_digest(files.values())}",
@@ -136,7 +142,10 @@ class Device:
         )
 
     def _copy(self, files: Mapping[str, tuple[str, Path | bytes | None]]) -> None:
-        """Those that are not there yet. None stands for the program. A file gets its name only once it is whole."""
+        """Those that are not there yet.
+
+        None stands for the program. A file gets its name only once it is whole.
+        """
         tests = "; ".join(
             f"[ -f {path} ] && echo has={number}" for number, (path, _) in enumerate(files.values())
         )
@@ -149,15 +158,17 @@ class Device:
                 source.seek(0)
                 status, said = self._shell.run(
                     f'f={path}; t="$f.$$"; trap \'rm -f "$t"\' EXIT; trap "exit 1" HUP TERM PIPE; '
-                    f'mkdir -p "${{f%/*}}" && cat >"$t" && [ $(wc -c <"$t") -eq {size} ] && chmod 755 "$t" && '
-                    'mv "$t" "$f"',
+                    f'mkdir -p "${{f%/*}}" && cat >"$t" && [ $(wc -c <"$t") -eq {size} ] && '
+                    'chmod 755 "$t" && mv "$t" "$f"',
                     source,
                 )
             if status:
                 is_full = any(words in said for words in ("No space", "quota", "too large", "size limit"))
+                last = said.splitlines()[-1] if said else "it arrived incomplete."
                 raise UserError(
-                    f"{self._shell.url}: {name} ({size / 1e6:.1f} MB) cannot be written to {self._shell.folder}: "
-                    f"{'the disk is full. ' * is_full}{said.splitlines()[-1] if said else 'it arrived incomplete.'}",
+                    f"{self._shell.url}: "
+                    f"{name} ({size / 1e6:.1f} MB) cannot be written to {self._shell.folder}: "
+                    f"{'the disk is full. ' * is_full}{last}",
                     "Free some space: that folder may be deleted. Or name another, as in ssh://user@board/data/htp.",
                 )
             self.copied.append(name)
