@@ -96,8 +96,10 @@ def _check(options: dict[str, Any], upstream: Sequence[Any]) -> dict[str, Any]:
 )
 def calibrate(context: Context) -> None:
     from htpforge.model.io import load as load_model
+    from htpforge.model.static import StaticModel
     from htpforge.quant.calibrate import calibrate
     from htpforge.quant.formats.aimet import encodings_json
+    from htpforge.quant.formats.weight_only import has_narrow_weights_only
     from htpforge.samples.store import read_samples
 
     inputs = context.inputs
@@ -111,6 +113,8 @@ def calibrate(context: Context) -> None:
 
         evaluation = Evaluation.of(context.options, model, inputs.get("labels"), samples, "calibration")
         options |= {"evaluation": evaluation, "max_drop": context.options["max_drop"]}
+    if options["precision"] == "keep" and not has_narrow_weights_only(StaticModel.of(model, infer=False)):
+        samples = calibration = None
     model = calibrate(model, calibration, **options, progress=context.progress)
     save_model(context, "model", model)
     encodings = encodings_json(model, random_samples=bool(samples and samples.random))

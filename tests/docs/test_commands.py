@@ -61,11 +61,11 @@ def test_a_block_of_commands_runs_or_says_why_not(page):
 def test_even_a_command_that_cannot_run_here_has_real_flags(page):
     for block in blocks(PAGES[page]):
         for name, rest in re.findall(
-            r"^htpforge (\w+)([^|;&#\n]*)", block.commands.replace("\\\n", ""), re.M
+            r"^htpforge ([\w-]+)([^|;&#\n]*)", block.commands.replace("\\\n", ""), re.M
         ):
             assert name in COMMANDS, f"{page}:{block.line}"
             parser = argparse.ArgumentParser()
-            importlib.import_module(f"htpforge.cli.{name}").configure(parser)
+            importlib.import_module(f"htpforge.cli.{name.replace('-', '_')}").configure(parser)
             flags = set(re.findall(r" (--[\w-]+)", rest))
             known = parser._option_string_actions.keys()
             assert parser._subparsers or flags <= known, f"{page}:{block.line}"

@@ -26,8 +26,11 @@ def run_stage(folder, precision="fp16", io_layout="channel_last"):
     onnx.save(quantized(model, feeds, precision), folder / "qdq.onnx")
     inputs = {"model": folder / "qdq.onnx", "float_model": folder / "float.onnx"}
     artifacts = {name: [Artifact({"model": path})] for name, path in inputs.items()}
-    outputs = {name: folder / output.file for name, output in qnn_codegen.outputs.items()}
-    qnn_codegen.run(Context(artifacts, {"graph_name": "net", "io_layout": io_layout}, outputs))
+    options = {"graph_name": "net", "io_layout": io_layout}
+    outputs = {
+        name: folder / x.file for name, x in qnn_codegen.outputs.items() if not x.when or x.when(options)
+    }
+    qnn_codegen.run(Context(artifacts, options, outputs))
     return model, feeds[0], outputs
 
 

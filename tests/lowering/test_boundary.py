@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from htpforge import UserError
+from htpforge.errors import BuildWarning
 from htpforge.qnn.lowering import lower
 from htpforge.runners.emulator import emulate
 from support.lowering import build, db_by_output, ints, op, real, rounded, run_float, weights
@@ -57,6 +58,16 @@ def test_an_op_with_a_shape_that_depends_on_data_is_named_and_its_readers_are_no
     assert error.message.splitlines()[1:] == ["  NonZero 'at': htpforge has no lowering for this op."]
 
 
+def test_blocks_that_htp_lacks_get_8_bits_and_a_warning():
+    kernel = op(
+        "DequantizeLinear", STEPS, np.float32([0.01, 0.02, 0.03, 0.04]).reshape(2, 2, 1, 1), block_size=2
+    )
+    model, feeds = build({"y": quantized_conv(kernel)})
+    with pytest.warns(BuildWarning, match="its blocks are not LPBQ"):
+        graph = lower(model, name="net")
+    np.testing.assert_allclose(emulate(graph, feeds)[0]["y:0"], run_float(model, feeds)[0]["y:0"], atol=0.11)
+
+
 def quantized_conv(kernel):
     return rounded(op("Conv", rounded(real(1, 4, 2, 2), 0.02, np.uint8(128)), kernel), 0.1, np.uint8(128))
 
@@ -67,10 +78,6 @@ STEPS = np.ones((2, 4, 1, 1), np.int8)
 @pytest.mark.parametrize(
     ("root", "reason"),
     [
-        (
-            quantized_conv(op("DequantizeLinear", STEPS, np.ones((2, 2, 1, 1), "f"), block_size=2)),
-            "block quantization",
-        ),
         (
             quantized_conv(op("DequantizeLinear", STEPS, np.ones(4, "f"), axis=1)),
             "one for each output channel",

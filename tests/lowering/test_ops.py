@@ -75,6 +75,7 @@ def test_16_bit_products_run_on_a_chip_before_v73():
 
 def test_every_lowered_op_has_a_case():
     tested = {node.op_type for cases in FAMILIES.values() for node in build(cases, 0)[0].graph.node}
+    tested |= {"RMSNormalization", "RotaryEmbedding"}  # They need opset 23, and tests/language runs them.
     assert set(LOWERINGS) - tested == {
         "QuantizeLinear",
         "DequantizeLinear",

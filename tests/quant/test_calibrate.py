@@ -150,15 +150,15 @@ def test_keep_takes_a_quantized_model_as_it_is_and_nothing_else_does(tmp_path):
         calibrate(block(), None, precision="keep")
 
 
-def test_keep_refuses_block_quantization_by_name():
+def test_keep_refuses_activations_in_blocks_by_name():
     source = model(
-        """(float[2,4] x) => (float[2,2] y) {
-            w = DequantizeLinear<axis = 0, block_size = 2>(q, scales) y = MatMul(x, w)
+        """(float[4,2] x) => (float[4,2] y) {
+            q = QuantizeLinear<axis = 0, block_size = 2>(x, scales)
+            y = DequantizeLinear<axis = 0, block_size = 2>(q, scales)
         }""",
-        q=np.ones((4, 2), np.int8),
         scales=np.ones((2, 2)),
     )
-    with pytest.raises(UserError, match="DequantizeLinear 'w_op' is quantized in blocks"):
+    with pytest.raises(UserError, match="QuantizeLinear 'q_op' has an activation in blocks"):
         calibrate(source, None, precision="keep")
 
 

@@ -34,7 +34,7 @@ def output_of(capsys, *words, status=0):
 def test_socs_lists_the_whole_table(capsys):
     lines = output_of(capsys, "socs").splitlines()
     assert len(lines) == len(all_socs()) + 1
-    assert "SM8650 57 v75 8 MB yes yes Snapdragon 8 Gen 3" in [" ".join(line.split()) for line in lines]
+    assert "SM8650 57 v75 8 MB yes yes yes Snapdragon 8 Gen 3" in [" ".join(line.split()) for line in lines]
     [row] = json.loads(output_of(capsys, "socs", "qcs6490", "--json"))
     assert (row["name"], row["arch"], row["fp16"]) == ("QCS6490", "v68", False)
 

@@ -14,6 +14,7 @@ import pytest
 
 from htpforge import OptionError, Planned, UserError
 from htpforge.cli import main
+from htpforge.errors import BuildWarning
 from htpforge.graph.simplify import simplify
 from htpforge.paddle.convert import convert
 from htpforge.qnn.compile.compiler import compile_graphs
@@ -95,7 +96,7 @@ def test_fp16_goes_by_chip_and_not_by_architecture():
         plan("SM7635", "fp16")
 
 
-def test_block_quantized_weights_are_refused_by_name():
+def test_blocks_that_htp_lacks_are_not_changed_in_silence():
     """qualcomm/ai-hub-models#280"""
     model = onnx_model(
         """(float[1,32,2,2] x) => (float[1,4,2,2] y) {
@@ -112,7 +113,7 @@ def test_block_quantized_weights_are_refused_by_name():
     )
     blocks = onnx.helper.make_tensor("blocks", onnx.TensorProto.INT4, (4, 32, 1, 1), [1, -2] * 64)
     model.graph.initializer.append(blocks)
-    with pytest.raises(UserError, match="(?i)block"):
+    with pytest.warns(BuildWarning, match="its blocks are not LPBQ"):
         lowered(model, None, precision="keep")
 
 

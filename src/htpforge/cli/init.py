@@ -78,6 +78,8 @@ def run(args: argparse.Namespace) -> None:
     others = ("shape", "preprocess", "labels", "dictionary") if is_language else ("parts", "context_length")
     for name in (name for name in others if getattr(args, name)):
         raise UserError(f"--{name.replace('_', '-')} is not for such a model.", "Remove it.")
+    if is_language and args.task not in (None, "language_model"):
+        raise UserError(f"--task {args.task} is not for a language model.", "Remove it.")
     text, lines = (_for_language if is_language else _for_any)(args, root, socs or [find_soc("").name])
     try:
         make_plan(root, text.encode(), {})

@@ -40,6 +40,7 @@ BY_DEFINITION = (
 )
 """Written out as ONNX defines them, like the ops that came after opset 21."""
 LONGEST_SCAN = 64
+_STATIC = "static"
 
 
 def freeze(g: Editor, opset: int) -> list[support.Blocker]:
@@ -58,7 +59,9 @@ def freeze(g: Editor, opset: int) -> list[support.Blocker]:
                 del node.meta[_WHY]
             opened.update(node.outputs)
     return [
-        support.Blocker(f"{node.domain}.{node.op_type}".lstrip("."), str(node.name), node.meta[_WHY])
+        support.Blocker(
+            f"{node.domain}.{node.op_type}".lstrip("."), str(node.name), node.meta[_WHY], _STATIC in node.meta
+        )
         for node in g.graph
         if _WHY in node.meta
     ]
@@ -160,8 +163,11 @@ def _settle(g: Editor, node: ir.Node, opset: int) -> None:
         raise ValueError("its output would have a negative size")
     if node.op_type == "Reshape" and math.prod(shape(first(node))) != math.prod(shape(node.outputs[0])):
         raise ValueError(f"that cannot be reshaped to {list(shape(node.outputs[0]))}")
-    if node.op_type in EXPANSIONS and (results := EXPANSIONS[node.op_type](g, node)) is not None:
-        _read_as_standard(g, node, results)
+    try:
+        if node.op_type in EXPANSIONS and (results := EXPANSIONS[node.op_type](g, node)) is not None:
+            _read_as_standard(g, node, results)
+    except Blocked as why:
+        node.meta[_WHY], node.meta[_STATIC] = str(why), True
     return None
 
 

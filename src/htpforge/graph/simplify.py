@@ -137,6 +137,9 @@ def _simplified(
     ):
         original = only_frozen()
     g, blockers = _frozen(model)
+    if blockers and checked == "unless blocked" and all(blocker.is_static for blocker in blockers):
+        print("Left as they are, for `backend: ort`:", *support.listing(blockers), sep="\n")
+        blockers = []
     may_be_flags = g.may_be_flags if binary_masks else set()
     if blockers:
         result, flags = _rewritten_between(_finish(g, metadata), blockers, may_be_flags)

@@ -17,11 +17,12 @@ class Blocker(NamedTuple):
     op: str
     node: str
     why: str
+    is_static: bool = False  # It is a standard op with fixed shapes, which `backend: ort` may take.
 
 
 def listing(blockers: Iterable[Blocker]) -> list[str]:
     grouped: dict[tuple[str, str], list[str]] = {}
-    for op, node, why in blockers:
+    for op, node, why, _ in blockers:
         grouped.setdefault((op, why), []).append(node)
     return [f"  {op}: {some(nodes)} ({why})" for (op, why), nodes in grouped.items()]
 

@@ -132,6 +132,8 @@ def _hint_for_name(name: str, spellings: dict[str, Soc]) -> str:
         for each in spellings
         if sorted(re.sub(r"\D", "", each)) == digits and re.findall(r"\+|(?<=\d)s", _folded(each)) == marks
     ]
+    if re.fullmatch(r"[a-z]{2,3}\d{3}", _folded(name)):  # No part number is so short.
+        alike += [each for each in spellings if _folded(each)[:-1] == _folded(name)]
     if hint := did_you_mean(name, alike):
         soc = spellings[hint.removeprefix("Did you mean ").removesuffix("?")]
         return f"{hint} That is HTP v{soc.arch}, and its binaries run on no other chip."

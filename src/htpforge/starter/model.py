@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from htpforge.errors import UserError, did_you_mean
 from htpforge.paddle.locate import open_model
@@ -28,7 +28,10 @@ class Model:
     @property
     def quantized(self) -> bool:
         nodes = self.onnx.graph.node if self.onnx else ()
-        return any(node.op_type == "QuantizeLinear" or node.op_type.startswith("QLinear") for node in nodes)
+        constants = self.onnx.graph.initializer if self.onnx else ()
+        return any(
+            node.op_type.startswith(("QuantizeLinear", "QLinear", "MatMulNBits")) for node in nodes
+        ) or any(tensor.data_type in (TensorProto.INT4, TensorProto.UINT4) for tensor in constants)
 
     @property
     def config(self) -> Any:

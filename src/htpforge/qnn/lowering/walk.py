@@ -165,8 +165,7 @@ def _refusal(model: onnx.ModelProto, refused: list[Refused]) -> UserError:
     where = f"\n  outputs: {json.dumps(cut, ensure_ascii=False)}  # keeps {best.share:.0%} of the arithmetic"
     return UserError(
         "\n".join(lines),
-        "Set `cpu_fallback: true` on simplify to run them on the CPU, or try `backend: "
-        "ort` on the htp_compile\n"
-        "stage. docs/qnn-ops.md lists what is lowered. "
+        "Set `cpu_fallback: true` on simplify to run them on the CPU, or try `backend: ort` on htp_compile.\n"
+        "`htpforge check` on the model says more, and docs/qnn-ops.md lists what is lowered.\n"
         "Or cut the model before them with `outputs` on simplify." + where * bool(cut),
     )
