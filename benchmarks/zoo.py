@@ -42,7 +42,7 @@ def figure(name: str, repo: Path, results: list[Feed]) -> str:
 
     For Piper, that of the mel spectrum, warped and plain.
     """
-    warped = 0.0
+    warped, rows = 0.0, np.zeros(2, int)
     source = onnx.load(repo / "artifacts/simplify/source.onnx")
     session, names = cpu_session(source), [output.name for output in source.graph.output]
     picked, totals = (
@@ -55,9 +55,12 @@ def figure(name: str, repo: Path, results: list[Feed]) -> str:
             [{key: mel(x, 22050) for key, x in side.items()} for side in sides] if name == "piper" else sides
         )
         warped += warped_error(*(side[names[0]] for side in sides)) if name == "piper" else 0
-        wanted, got, _ = paired(sides[0], sides[1], picked)
+        wanted, got, counts = paired(sides[0], sides[1], picked)
+        rows += next(iter(counts.values()), (0, 0))
         totals = {key: total + score(wanted[key], got[key]) for key, total in totals.items()}
     plain = f"{min(total.sqnr_db for total in totals.values()):.1f}"
+    if rows[1]:
+        return f"{plain if rows[0] else 'none'} ({rows[0]} of {rows[1]} rows)"
     return f"{10 * math.log10(totals[names[0]].signal / warped):.1f} ({plain} unwarped)" if warped else plain
 
 

@@ -83,7 +83,8 @@ def test_another_opset_matches_paddle_or_is_refused_as_too_old(opset, exported):
             except UserError as error:
                 assert "Raise `opset`" in error.fix
                 refused.append(name)
-    assert len(refused) <= {13: 6, 17: 2}.get(opset, 0)
+    assert ("pir/deformable" in refused) == (opset < 19)
+    assert len(set(refused) - {"pir/deformable"}) <= {13: 6, 17: 2}.get(opset, 0)
 
 
 def test_every_converter_and_every_legacy_op_has_a_case(exported):
@@ -116,7 +117,7 @@ def test_a_detector_is_refused_whole_and_builds_when_cut_as_the_error_says(expor
     with pytest.raises(UserError) as refusal:
         convert(folder)
     assert "matrix_nms: the number of images must be fixed" in refusal.value.message
-    assert "while: control flow" in refusal.value.message
+    assert "has 1 unsupported op" in refusal.value.message  # Its branch and its loop convert.
 
     cut = json.loads(refusal.value.fix.partition("outputs: ")[2])
     assert cut == ["fetch_name_1", "transpose.0", "conv2d.0"]
