@@ -153,7 +153,9 @@ def test_any_pool_in_three_dimensions_matches_onnx_runtime(op, kernel, strides, 
     assert op not in ops(simplified(model("float[1,2,6,7,8] x", f"y = {op}<{options}>(x)")))
 
 
-def test_a_form_that_cannot_be_written_out_is_named_with_the_reason():
+def test_a_form_that_cannot_be_written_out_is_named_with_the_reason(capsys):
     source = model(f"{IMAGE}, float[1,4] r", "[pool] y = RoiAlign(x, r, n)", n=[0])
-    with pytest.raises(UserError, match=r"RoiAlign: pool \(only mode avg with a fixed sampling_ratio"):
-        simplify(source)
+    left = simplify(source)  # Pipelines with `backend: ort` build this.
+    assert "RoiAlign: pool (only mode avg with a fixed sampling_ratio" in capsys.readouterr().out
+    with pytest.raises(UserError, match="RoiAlign 'pool'"):
+        lower(left, name="g")
