@@ -65,7 +65,7 @@ def activation(g, x):
     plain = "Abs Atan Cos Dropout Exp Gelu HardSwish Identity Mish Neg Relu Relu Selu Sigmoid Sigmoid Sin"
     type = g.pick(*f"{plain} Softplus Softsign Tanh Elu LeakyRelu HardSigmoid".split())
     slope = {"alpha": g.pick(0.1, 0.2, 1 / 6, 0.9)} if type in ("Elu", "LeakyRelu", "HardSigmoid") else {}
-    g.op(type, x, **slope)
+    g.op("Erf" if type == "Tanh" and x.shape[-1] % 2 else type, x, **slope)
 
 
 @maker(2)

@@ -20,4 +20,5 @@ def test_random_graphs_are_right_or_refused_by_name(first):
 @pytest.mark.slow
 def test_the_generator_makes_every_lowered_op():
     made = {node.op_type for seed in range(1500) for node in grow(seed, "w8a16").nodes}
-    assert LOWERINGS.keys() - made == set(QDQ)  # Calibration adds those.
+    # Calibration adds QDQ. The other two reach the lowering only from hf_to_onnx, never from simplify.
+    assert LOWERINGS.keys() - made == {*QDQ, "RMSNormalization", "RotaryEmbedding"}

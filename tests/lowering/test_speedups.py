@@ -28,7 +28,7 @@ def both_ways(cases, precision, soc="SM8650"):
     qdq = quantized(model, feeds, precision)
     graph = lower(qdq, name="cases")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(walk, "SPEEDUPS", {})
+        patch.setattr(walk, "SPEEDUPS", [])
         plain = lower(qdq, name="cases")
     return graph, *(db_by_output(run_float(model, feeds), emulate(g, feeds, soc=soc)) for g in (graph, plain))
 
@@ -69,3 +69,62 @@ def test_any_shift_before_a_depthwise_layer(number, size, stride, height):
     case = depthwise(shifted(np.float32(number), (1, 24, height, 9)), size, strides=[stride] * 2)
     _, faster, plain = both_ways({"y": case}, "w8a16")
     assert faster["y:0"] > min(plain["y:0"] - 0.5, 75)  # Above that, the luck of the bias's last bit decides.
+
+
+@pytest.mark.parametrize("soc", ["SM8650", "SM8350"])
+def test_constants_for_each_channel_of_a_feature_map_become_a_layer(soc):
+    def layer():
+        return op("HardSwish", op("Conv", real(1, 8, 9, 10), weights(24, 8, 1, 1)))
+
+    gains, shifts = (np.linspace(-2, 3, 24, dtype="f").reshape(24, 1, 1) / size for size in (1, 5))
+    cases = {
+        "shift": op("Add", layer(), shifts),
+        "gain": op("Mul", layer(), gains),
+        "both": op("Add", op("Mul", layer(), -0.3), shifts),
+        "clipped": op("Relu", op("Add", layer(), -0.3)),
+    }
+    pooled = {name: op("MaxPool", x, kernel_shape=[2, 2]) for name, x in cases.items()}
+    graph, faster, plain = both_ways(pooled, "w8a8", soc)
+    assert [op_types(graph).count(x) for x in ("ElementWiseBinary", "DepthWiseConv2d")] == [2, 3]
+    assert all(faster[name] > plain[name] - 0.5 for name in plain), (faster, plain)
+
+
+@pytest.mark.parametrize("soc", ["SM8650", "SM8350"])
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+def test_attention_needs_no_row_minimum_and_no_split(precision, soc):
+    def masked(places, margin=-20.0):
+        x = real(3, 10, 10, low=-6.0, high=6.0)
+        return op("Softmax", op("Where", places, op("Add", op("ReduceMin", x, np.array([-1])), margin), x))
+
+    parts = op("Reshape", op("MatMul", real(10, 16), weights(16, 36)), np.array([10, 3, 4, 3]))
+    cases = {
+        "padding": masked(op("Greater", real(1, 1, 10), 0.3)),
+        "causal": masked(~np.tri(10, dtype=bool)),
+        "closed rows": masked(op("Greater", real(1, 10, 1), 0.3)),
+        "no mask": masked(np.tri(10, dtype=bool), -1.0),
+        "parts": op("Split", parts, axis=1, num_outputs=3, outputs=3),
+    }
+    graph, faster, plain = both_ways(cases, precision, soc)
+    assert [op_types(graph).count(x) for x in ("ReduceMin", "Split", "FullyConnected")] == [1, 0, 3]
+    assert all(faster[name] > min(plain[name] - 0.5, 70) for name in plain), (faster, plain)
+
+
+@settings(max_examples=8)
+@given(
+    st.sampled_from([6, 8, 12, 16]),
+    st.sampled_from([(3, 1), (3, 0), (4, 1), (5, 2), (2, 0)]),
+    st.sampled_from([[1, 1], [2, 2], [1, 2]]),
+    st.sampled_from([(3, 1), (5, 1), (3, 2)]),
+    st.sampled_from(["SM8650", "SM8350"]),
+)
+def test_any_narrow_stem_runs_on_packed_pixels(channels, window, strides, inner, soc):
+    (size, before), (taps, dilation) = window, inner
+    pads = [before] * 2 + [max(size - stride - before, 0) for stride in strides]
+    picture = real(1, 3, 84 * strides[0], 80 * strides[1])
+    x = op("Conv", picture, weights(channels, 3, size, size), weights(channels), strides=strides, pads=pads)
+    spread = {"pads": [taps // 2 * dilation] * 4, "dilations": [dilation] * 2, "group": channels}
+    x = op("Add", x, op("HardSwish", op("Conv", x, weights(channels, 1, taps, taps), **spread)))
+    x = op("MaxPool", op("Conv", x, weights(24, channels, 1, 1)), kernel_shape=[2, 2], strides=[2, 2])
+    graph, faster, plain = both_ways({"y": x}, "w8a8", soc)
+    assert "DepthWiseConv2d" not in op_types(graph)
+    assert faster["y:0"] > plain["y:0"] - 0.3

@@ -10,6 +10,7 @@ from htpforge.qnn.checks import LAYERS
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
 from htpforge.qnn.lowering.ops.activations import CLIP, RELU, SIGMOID
 from htpforge.qnn.lowering.ops.elementwise import BINARY
+from htpforge.qnn.lowering.speedups.splice import does
 
 _RECODINGS = ("Convert", "Transpose")
 _CUTS = ("Split", "StridedSlice")
@@ -64,15 +65,10 @@ def _is_relu(node: Node) -> bool:
     return node.type == "Convert" or (node.type == "ElementWiseNeuron" and node.params["operation"] in codes)
 
 
-def _is_binary(node: Node | None, *operations: str) -> bool:
-    codes = [Scalar(DataType.UINT_32, BINARY[operation]) for operation in operations]
-    return node is not None and node.type == "ElementWiseBinary" and node.params["operation"] in codes
-
-
 def _added_back(around: _Around, node: Node, name: str) -> bool:
     """The compiler takes (a - x) + x for something else."""
     maker = around.maker(name, _RECODINGS)
-    if maker is None or not (_is_binary(node, "Add") and _is_binary(maker, "Sub")):
+    if maker is None or not (does(node, "Add") and does(maker, "Sub")):
         return False
     return around.origin(maker.inputs[1]) in {around.origin(other) for other in node.inputs}
 
@@ -94,7 +90,7 @@ def _padded_then_transposed(around: _Around, node: Node, name: str) -> bool:
 def _shifted_after_a_transposed(around: _Around, node: Node, name: str) -> bool:
     """The compiler folds a constant for each channel into the bias, at the wrong scale."""
     others = [around.tensors[other] for other in node.inputs if other != name]
-    is_shift = _is_binary(node, "Add") and any(x.data is not None and x.data.size > 1 for x in others)
+    is_shift = does(node, "Add") and any(x.data is not None and x.data.size > 1 for x in others)
     return is_shift and around.made_by(name) == "TransposeConv2d"
 
 
@@ -114,7 +110,7 @@ def _swish_over_tiles(around: _Around, node: Node, name: str) -> bool:
         DataType.UINT_32, SIGMOID
     )
     rows = tensor.shape[1] if len(tensor.shape) == 4 and tensor.dtype is DataType.UFIXED_POINT_16 else 0
-    return is_sigmoid and rows > 8 and any(_is_binary(x, "Mul") for x in around.readers(name))
+    return is_sigmoid and rows > 8 and any(does(x, "Mul") for x in around.readers(name))
 
 
 def _padded_then_reduced(around: _Around, node: Node, name: str) -> bool:

@@ -20,20 +20,28 @@ from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BeyondHalf, Unsupported
 from htpforge.qnn.lowering.fusion import fuse_biases
 from htpforge.qnn.lowering.registry import LOWERINGS
+from htpforge.qnn.lowering.speedups.masks import without_row_minimum
+from htpforge.qnn.lowering.speedups.projections import one_for_each_part
+from htpforge.qnn.lowering.speedups.scalings import as_depthwise
 from htpforge.qnn.lowering.speedups.shifts import leave_to_convolutions
 from htpforge.qnn.lowering.speedups.softmax import in_two_lines
 from htpforge.qnn.lowering.speedups.splice import rewritten
+from htpforge.qnn.lowering.speedups.stems import with_packed_pixels
 from htpforge.qnn.lowering.speedups.upsampling import stay_small
 from htpforge.qnn.lowering.values import Activation, Constant, Value
 from htpforge.qnn.lowering.wanted import shape_of, wanted_format
 
 IO_LAYOUTS = ("channel_last", "source")
 NAMES_SHOWN = 5
-SPEEDUPS = {
-    "ElementWiseBinary": leave_to_convolutions,
-    "TransposeConv2d": stay_small,
-    "Softmax": in_two_lines,
-}
+SPEEDUPS = [
+    ("ElementWiseBinary", leave_to_convolutions),
+    ("ElementWiseBinary", as_depthwise),
+    ("ElementWiseSelect", without_row_minimum),
+    ("FullyConnected", one_for_each_part),
+    ("Conv2d", with_packed_pixels),
+    ("TransposeConv2d", stay_small),
+    ("Softmax", in_two_lines),
+]
 NO_LOWERING = "htpforge has no lowering for this op"
 Refused = tuple[str, str, Unsupported]
 """An op and its node's name; or `input` or `output`, and the tensor's."""

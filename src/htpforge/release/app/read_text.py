@@ -7,6 +7,8 @@ To stay short, it finds only upright text, in rectangles.
 
 import argparse
 import math
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,6 +79,8 @@ def main() -> None:
     parser.add_argument("picture")
     parser.add_argument("--soc")
     given = parser.parse_args()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)  # Qualcomm's libraries print as they load, and that is no text of the picture.
     graphs = [
         graph | {"soc_id": each["soc_id"]} for each in binaries_for(given.soc) for graph in each["graphs"]
     ]
@@ -89,7 +93,7 @@ def main() -> None:
     picture = ImageOps.exif_transpose(Image.open(given.picture)).convert("RGB")
     is_line = not finders or picture.height <= 2 * readers[0]["preprocess"]["height"]
     for line in ([] if is_line else list(lines(finders[-1], picture))) or [picture]:
-        print(text(readers, line))
+        print(text(readers, line), flush=True)
 
 
 if __name__ == "__main__":

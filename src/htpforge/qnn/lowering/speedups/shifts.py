@@ -9,9 +9,8 @@ import numpy as np
 
 from htpforge.model.encoding import Encoding
 from htpforge.qnn.graph import DataType, Node, Role, Scalar, Tensor
-from htpforge.qnn.lowering.ops.elementwise import BINARY
 from htpforge.qnn.lowering.ops.shapes import PAD_SCHEMES
-from htpforge.qnn.lowering.speedups.splice import Splice, integers
+from htpforge.qnn.lowering.speedups.splice import Splice, does, integers
 from htpforge.qnn.lowering.weights import LARGEST_BIAS, centred, channel_sums, mean_loss
 
 _CONVOLUTIONS = ("Conv2d", "DepthWiseConv2d")
@@ -20,7 +19,7 @@ _CONVOLUTIONS = ("Conv2d", "DepthWiseConv2d")
 def leave_to_convolutions(s: Splice, add: Node) -> None:
     x, number = sorted(map(s.tensors.__getitem__, add.inputs), key=lambda each: each.data is not None)
     y, readers = s.tensors[add.outputs[0]], s.readers[add.outputs[0]]
-    if integers(add, "operation") != BINARY["Add"] or number.data is None or number.data.size > 1:
+    if not does(add, "Add") or number.data is None or number.data.size > 1:
         return
     if not (x.encoding and y.encoding and number.encoding) or (x.dtype, x.shape) != (y.dtype, y.shape):
         return

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from htpforge.model.encoding import Encoding
 from htpforge.qnn.graph import Node
 from htpforge.qnn.lowering.speedups.splice import Splice, integers
 
@@ -77,14 +76,7 @@ def _layer(s: Splice, node: Node, source: str, result: str, done: int) -> Node:
     for row, column in np.ndindex(done, done):
         spread[row, column, :, row, :, column] = weights.data.transpose(2, 0, 1, 3)
     count = (done * size) ** 2
-
-    def tiled(own: Encoding, axis: int) -> Encoding:
-        return own if own.axis is None else Encoding.of(own.dtype, np.tile(own.scale, count), 0, axis)
-
     kernel = spread.reshape(1, 1, done * done * inputs, count * outputs)
-    constants = [
-        s.like(weights.name, "packed", data=kernel, encoding=tiled(weights.encoding, 3)),
-        s.like(bias.name, "packed", data=np.tile(bias.data, count), encoding=tiled(bias.encoding, 0)),
-    ]
+    constants = [s.tiled(weights.name, kernel, count), s.tiled(bias.name, np.tile(bias.data, count), count)]
     window = {"stride": [1, 1], "dilation": [1, 1], "pad_amount": [[0, 0], [0, 0]]}
     return s.node(node, "Conv2d", [source, *constants], result, group=1, **window)
