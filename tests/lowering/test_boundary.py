@@ -8,7 +8,7 @@ from htpforge import UserError
 from htpforge.errors import BuildWarning
 from htpforge.qnn.lowering import lower
 from htpforge.runners.emulator import emulate
-from support.lowering import build, db_by_output, ints, op, real, rounded, run_float, weights
+from support.lowering import build, db_by_output, flags, ints, op, real, rounded, run_float, weights
 
 
 def parsed(text):
@@ -100,11 +100,22 @@ STEPS = np.ones((2, 4, 1, 1), np.int8)
             "attribute clip",
         ),
         (op("MatMul", ints(2, 2), ints(2, 2)), "integer matrices"),
+        (op("MaxPool", ints(1, 1, 4, dtype="uint8"), kernel_shape=[2]), "PoolMax2d takes no integers"),
+        (op("ReduceMean", ints(4)), "ReduceMean takes no integers"),
+        (op("ReduceL2", ints(4)), "Sqrt takes no integers"),
+        (op("GatherElements", flags(4), ints(2, high=3)), "takes no booleans"),
+        (op("Gather", real(4, 2), np.zeros(0, np.int64)), "is empty"),
+        (op("Neg", weights(4)), "no graph without an input"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_htp_cannot_do_is_refused_with_the_reason(root, reason):
     assert reason in refusal(build({"y": root})[0]).message
+
+
+def test_signs_and_least_places_of_integers():
+    model, feeds = build({"sign": op("Sign", ints(3, 8, low=-9)), "at": op("ArgMin", ints(5, 8, low=-3))})
+    np.testing.assert_equal(emulate(lower(model, name="net"), feeds), run_float(model, feeds))
 
 
 def test_a_free_dimension_is_refused():

@@ -1,5 +1,7 @@
 """The way of large models, taken by a small one: the sizes at which it begins are lowered."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,7 +9,7 @@ import pytest
 
 from htpforge import UserError
 from htpforge.graph.simplify import simplify
-from htpforge.model import io, weights
+from htpforge.model import arrays, io, weights
 from htpforge.paddle.convert import convert
 from htpforge.qnn.lowering import lower
 from htpforge.quant.calibrate import calibrate
@@ -80,3 +82,14 @@ def test_a_model_past_the_limit_is_refused_before_its_weights_are_looked_for(tmp
     (tmp_path / "weights").unlink()
     with pytest.raises(UserError, match="32.0 GB of weights.*The limit is 16 GB"):
         io.external_files(tmp_path / "source.onnx")
+
+
+def test_unloading_frees_a_mapped_array_and_keeps_its_values():
+    def resident_kb():
+        return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0])
+
+    values = arrays.mapped(np.full(2**25, 3, np.uint8))
+    assert values.min() == 3
+    before = resident_kb()
+    arrays.unload_maps()
+    assert before - resident_kb() > 2**14 and values.min() == 3

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from htpforge.language.settings import Settings
-from htpforge.model.arrays import Feed
+from htpforge.model.arrays import Feed, unload_maps
 from htpforge.model.regions import extract
 
 # Genie knows these names.
@@ -68,6 +68,7 @@ def blocks(model: onnx.ModelProto, settings: Settings, length: int) -> Iterator[
     """Each by itself, for a window of so many tokens at once, which needs no cache."""
     for start in range(-1, settings.layers + 1):
         yield with_rows(between(model, settings, start, start + 1), settings, length, 0)
+        unload_maps()
 
 
 def part_of(model: onnx.ModelProto, settings: Settings, part: int, parts: int) -> onnx.ModelProto:

@@ -1,9 +1,12 @@
 """Arrays that are too large to copy: mapping them from files, and working on them in pieces."""
 
 import contextlib
+import mmap
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -15,6 +18,7 @@ Feed = dict[str, np.ndarray]
 
 _LARGE_TENSOR = 2**18
 _PIECE = 2**20
+_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def is_worth_mapping(dtype: np.dtype, size: int) -> bool:
@@ -24,9 +28,8 @@ def is_worth_mapping(dtype: np.dtype, size: int) -> bool:
 
 def map_file(path: Path) -> np.ndarray:
     """A file's bytes, read-only."""
-    _allow_many_files()
     try:
-        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
+        return _map(path) if path.stat().st_size else np.empty(0, np.uint8)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
@@ -35,11 +38,23 @@ def mapped(array: np.ndarray) -> np.ndarray:
     """The same values, read-only and in a file: the one that they are in already, or a temporary one."""
     if _map_behind(array) is not None and array.flags.c_contiguous and array.flags.aligned:
         return array
-    _allow_many_files()
     with tempfile.TemporaryFile() as file:
         file.write(raw(array))
         file.flush()
-        return np.asarray(np.memmap(file, np.uint8, "r")).view(array.dtype).reshape(array.shape)
+        return _map(file).view(array.dtype).reshape(array.shape)
+
+
+def unload_maps() -> None:
+    """Takes what has been read of mapped files out of this process's memory. The arrays stay valid."""
+    for each in list(_maps):
+        each.madvise(mmap.MADV_DONTNEED)
+
+
+def _map(file: Path | IO[bytes]) -> np.ndarray:
+    _allow_many_files()
+    whole = np.memmap(file, np.uint8, "r")
+    _maps.add(cast(mmap.mmap, whole.base))
+    return np.asarray(whole)
 
 
 def raw(array: np.ndarray) -> memoryview:

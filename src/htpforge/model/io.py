@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from htpforge.errors import UserError
 from htpforge.model import weights
-from htpforge.model.arrays import is_worth_mapping, map_file, mapped, raw
+from htpforge.model.arrays import is_worth_mapping, map_file, mapped, raw, unload_maps
 from htpforge.sources.lfs import refuse_lfs_pointer
 
 LARGEST_FILE = 2**31 - 2**24  # of protobuf
@@ -108,7 +108,8 @@ def _with_data_file(model: onnx.ModelProto, arrays: dict[str, np.ndarray], data:
                 file.write(bytes(-file.tell() % _PAGE))
                 place = {"location": data.name, "offset": file.tell(), "length": array.nbytes}
                 tensor.CopyFrom(weights.external(array, tensor.name, **place))
-                file.write(raw(array))
+                if file.write(raw(array)) > 2**23:
+                    unload_maps()
     return model
 
 

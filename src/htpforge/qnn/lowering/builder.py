@@ -7,7 +7,7 @@ import numpy as np
 
 from htpforge.graph.views import MAX_TENSOR_RANK, Run, Shape, View, inverse, transposes
 from htpforge.model.static import Node, StaticModel
-from htpforge.qnn.graph import Role, Tensor
+from htpforge.qnn.graph import DataType, Role, Tensor
 from htpforge.qnn.lowering.draft import Draft
 from htpforge.qnn.lowering.formats import FP16, BeyondHalf, Format, Unsupported, plain_format
 from htpforge.qnn.lowering.layouts import MAX_RANK, Layout, axis_order, stored_shape
@@ -19,6 +19,11 @@ MAX = 10
 
 AS_GOOD_AS_INFINITE = 1e9
 """Constants from here on are masks or open bounds, which mean the same when they saturate."""
+
+_NOT_FOR = {
+    DataType.INT_32: ("DepthToSpace", "PoolMax2d", "ReduceMean", "SpaceToDepth"),
+    DataType.BOOL_8: ("GatherElements", "ScatterElements"),
+}
 
 
 class Builder:
@@ -60,6 +65,10 @@ class Builder:
         self, type: str, inputs: Sequence[Tensor], results: Sequence[tuple[Shape, Format]], **params: Any
     ) -> list[Tensor]:
         """Add one node that has several outputs."""
+        if type in _NOT_FOR.get(inputs[0].dtype, ()):
+            raise Unsupported(
+                f"HTP's {type} takes no {'integers' if inputs[0].dtype.bits > 8 else 'booleans'}"
+            )
         outputs = [self.draft.tensor(self.step.outputs[0] or self.step.name, *result) for result in results]
         self.draft.node(self.step.name, type, inputs, outputs, params, str(self.step))
         return outputs

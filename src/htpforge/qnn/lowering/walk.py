@@ -56,6 +56,11 @@ def lower(
     g, inputs, outputs, refused = _walk(StaticModel.of(model), io_layout)
     if refused:
         raise _refusal(model, refused)
+    if not inputs:
+        raise UserError(
+            "the model's outputs depend on no input's values, and HTP takes no graph without an input.",
+            "Check `outputs` and `values` on simplify.",
+        )
     for tensor in (*inputs, *outputs) if io_names == "distinct" else ():
         side = "in" if tensor.role is Role.INPUT else "out"
         tensor.name = g.draft.unique(f"{name}_{side}_{re.sub(r'[^A-Za-z0-9]+', '_', tensor.name).strip('_')}")
@@ -130,6 +135,8 @@ def _lower_step(g: Builder, values: dict[str, Value]) -> dict[str, Value]:
         raise Unsupported(f"its attribute {unknown[0]} is not supported")
     if any(name and name not in values for name in step.inputs):
         return _stand_ins(g)  # What it reads was refused, and has been reported.
+    if step.op not in QDQ and g.model.is_known(step.outputs[0]):
+        shape_of(g.model, step.outputs[0])  # It refuses an empty one.
     results = lowering.function(g, *(values.get(name) for name in step.inputs), **step.attributes)
     results = results if isinstance(results, list) else [results]
     for name in step.outputs[len(results) :]:

@@ -68,7 +68,7 @@ class Calibrator:
         self, net: StaticModel, scheme: Scheme, samples: Split, recipe: str, progress: Progress
     ) -> None:
         self.net, self.samples, self.recipe, self.progress = net, samples, recipe, progress
-        largest = max(math.prod(net.shape(name)) for name in net.types)
+        largest = max(math.prod(net.shape(name)) for name in net.types) or 1
         self.fitting, self.spare = _divide(
             samples, int(np.clip(FITTING_ELEMENTS // largest, *FITTING_SAMPLES))
         )

@@ -119,6 +119,10 @@ def _negated(x: Constant) -> Constant:
 
 
 def unary(g: Builder, operation: str, x: Value, format: Format) -> Activation:
+    if format == INT32 and operation == "Sign":
+        return binary(g, "Min", binary(g, "Max", x, number(-1), format), number(1), format)
+    if format == INT32 and operation != "Abs":
+        raise Unsupported(f"HTP's {operation} takes no integers")
     return pointwise(g, "ElementWiseUnary", x, format, operation=UNARY[operation])
 
 

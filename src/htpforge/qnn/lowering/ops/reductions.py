@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, INT32, Format, Unsupported
 from htpforge.qnn.lowering.layouts import arrange, position, stored_shape
-from htpforge.qnn.lowering.ops.elementwise import binary, on_integers, unary
+from htpforge.qnn.lowering.ops.elementwise import binary, number, on_integers, unary
 from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Value, known
@@ -62,12 +62,12 @@ def arg_extreme(
 ) -> Value:
     if select_last_index:
         raise Unsupported("HTP gives the first of equal values, so select_last_index must be 0")
-    axis %= len(x.shape)
+    axis, type = axis % len(x.shape), g.step.op.capitalize()
+    if type == "Argmin" and not x.is_real:  # HTP has only the other for integers.
+        x, type = binary(g, "Sub", number(-1), x, INT32), "Argmax"
     layout = arrange([x], [axis])
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    found = g.op(
-        g.step.op.capitalize(), [x], layout, INT32, shape, axis=position(layout, axis), keep_dims=True
-    )
+    found = g.op(type, [x], layout, INT32, shape, axis=position(layout, axis), keep_dims=True)
     return found.reshaped(g.shape)
 
 
