@@ -17,6 +17,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import encoders
 import numpy as np
@@ -24,6 +25,9 @@ import ocr
 import onnx
 import standard_route
 
+from htpforge.qnn.compile.estimate import estimate
+from htpforge.qnn.lowering import walk
+from htpforge.qnn.socs import Target
 from htpforge.samples.store import read_samples
 
 SETTINGS = [(level, vtcm) for level in (3, 2) for vtcm in (8, 4, 2, 1)]
@@ -110,6 +114,15 @@ def ours(repo: Path) -> float:
     return 1000 * json.loads((repo / "artifacts/profile/profile.json").read_text())["graphs"][0]["latency_ms"]
 
 
+def beside_onnx_runtime(repo: Path, pool: ProcessPoolExecutor) -> str:
+    """Our QDQ model at the default settings: our estimate without the rewrites, over the provider's."""
+    qdq = repo / "artifacts/calibrate/model.onnx"
+    with mock.patch.object(walk, "SPEEDUPS", []):
+        graph = walk.lower(onnx.load(qdq), name="model", io_layout="source")
+    theirs = pool.submit(microseconds, qdq, 3, 8)
+    return f"{estimate(graph, Target.of('QCS9100')).microseconds / theirs.result():.3f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -132,9 +145,10 @@ def main() -> None:
                     times.append(ours(repo))
                 theirs = peer(name, repo, precision, given.resnet, pool)
                 cells = [f"{time:.0f} ({time / theirs:.2f})" for time in times]
-                rows.append([name, precision, f"{theirs:.0f}", *cells])
+                rows.append([name, precision, f"{theirs:.0f}", *cells, beside_onnx_runtime(repo, pool)])
                 print(*rows[-1], flush=True)
-    ocr.print_table(["Model", "Precision", "Standard route, µs", *(f"`{r}`" for r in given.recipes)], rows)
+    recipes = [f"`{recipe}`" for recipe in given.recipes]
+    ocr.print_table(["Model", "Precision", "Standard route, µs", *recipes, "Same graph, ours / ORT's"], rows)
 
 
 if __name__ == "__main__":
