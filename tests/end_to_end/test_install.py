@@ -5,8 +5,10 @@ import site
 import subprocess
 import sys
 import venv
+from importlib.metadata import distribution
 
 import pytest
+from packaging.requirements import Requirement
 
 import htpforge
 from support import REPO
@@ -24,6 +26,21 @@ def test_the_public_surface_is_the_documented_one():
     assert set(htpforge.__all__) == names | {"__version__"}
     manual = (REPO / "docs/writing-a-stage.md").read_text()
     assert [name for name in names if name not in manual] == []
+
+
+def test_the_default_install_is_under_600_mb():
+    needed, waiting = {}, ["htpforge"]
+    while waiting:
+        if (package := distribution(waiting.pop())).name not in needed:
+            needed[package.name] = package
+            wanted = map(Requirement, package.requires or ())
+            waiting += [
+                each.name for each in wanted if not each.marker or each.marker.evaluate({"extra": ""})
+            ]
+    files = {file.locate() for package in needed.values() for file in package.files}
+    files |= {*(REPO / "src").rglob("*")}  # An editable install lists none of these.
+    assert {"onnxruntime", "sympy"} <= needed.keys() and not {"torch", "paddlepaddle"} & needed.keys()
+    assert sum(file.stat().st_size for file in files if file.is_file()) < 600e6
 
 
 @pytest.mark.slow

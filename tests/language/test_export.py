@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -121,6 +122,12 @@ def test_text_that_will_not_do_is_named(text, tmp_path, name, content, said):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=said):
         read_windows(text, tmp_path / name)
+
+
+def test_without_tokenizers_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(UserError, match=r"htpforge\[language\]"):
+        Text.of_model(folder := write_language_model(tmp_path / "model"), settings_of(folder))
 
 
 def test_a_chat_template_cannot_reach_python(text):

@@ -22,7 +22,7 @@ class Kind(NamedTuple):
 _OPENCV = "opencv-python-headless opencv-python opencv-contrib-python opencv-contrib-python-headless"
 TASKS = {
     "classification": Kind(("output",)),
-    "text_recognition": Kind(("output", "ignore_space"), packages={"rapidfuzz": "rapidfuzz"}),
+    "text_recognition": Kind(("output", "ignore_space"), packages={"polyleven": "polyleven"}),
     "text_detection": Kind(
         ("output", "resize", "thresh", "box_thresh", "unclip_ratio", "max_candidates", "use_dilation",
          "score_mode"),

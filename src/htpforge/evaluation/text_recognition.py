@@ -67,7 +67,7 @@ class TextRecognition(Task):
         return self._plain(one) != self._plain(other)
 
     def scorer(self, answers: Sequence[str], labels: Sequence[str]) -> Scorer:
-        distance, rows = library("rapidfuzz.distance.Levenshtein").distance, []
+        distance, rows = library("polyleven").levenshtein, []
         for read, written in zip(map(self._plain, answers), map(self._plain, labels), strict=True):
             edits = distance(read, written)
             rows.append((1, edits, len(written), edits == 0, share(edits, max(len(read), len(written)))))

@@ -4,13 +4,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2.sandbox
-from tokenizers import Tokenizer
 
 from htpforge.errors import UserError
 from htpforge.language.settings import Settings, read_json
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 TOKENIZER, LANGUAGE_FILE = "tokenizer.json", "language.json"
 
@@ -18,7 +20,7 @@ TOKENIZER, LANGUAGE_FILE = "tokenizer.json", "language.json"
 @dataclass(frozen=True)
 class Text:
     settings: Settings
-    tokenizer: Tokenizer
+    tokenizer: "Tokenizer"
     template: str
     words: dict[str, str]  # what the template may name, such as `bos_token`
 
@@ -78,7 +80,14 @@ class Text:
             ) from None
 
 
-def _tokenizer(path: Path, settings: Settings) -> Tokenizer:
+def _tokenizer(path: Path, settings: Settings) -> "Tokenizer":
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UserError(
+            "A language model needs tokenizers, which is not installed.",
+            "Run `pip install 'htpforge[language]'`.",
+        ) from None
     fix = "Give the model's own. Transformers writes one with `AutoTokenizer.save_pretrained`."
     try:
         tokenizer = Tokenizer.from_file(str(path))
