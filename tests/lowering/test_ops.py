@@ -53,6 +53,7 @@ def test_a_window_too_large_for_16_bit_weights_gets_8():
         "dilated": op("Conv", image, weights(8, 16, 1, 7), dilations=[1, 2]),
         "depthwise": op("Conv", image, weights(16, 1, 9, 9), group=16, strides=[2, 2]),
         "transposed": op("ConvTranspose", image, weights(16, 8, 1, 20), strides=[1, 2]),
+        "transposed groups": op("ConvTranspose", image, weights(16, 3, 1, 13), weights(6), group=2),
     }
     with pytest.warns(BuildWarning, match="gets 8-bit weights"):
         assert min(on_emulator(cases, "w16a16")[1].values()) > 35

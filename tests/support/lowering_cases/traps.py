@@ -74,6 +74,11 @@ TRAPS = {
             "Pad", op("Resize", real(4, 4, 8), None, np.float32([1, 1, 2]), mode="linear"), [0, 0, 1, 0, 0, 0]
         ),
     ),
+    "9x9 window with a stride": op("Conv", real(1, 32, 12, 12), weights(4, 32, 9, 9), strides=[2, 2]),
+    "strided over a deep input": op("Conv", real(1, 40, 17, 9), weights(8, 40, 3, 3), strides=[2, 2]),
+    "arctangents that fill no whole vector": op(
+        "Concat", *(op("Atan", op("Neg", real(144, 7))) for _ in range(2)), axis=0
+    ),
     "window over a single value": op("Conv", real(1, 1, 1), weights(1, 1, 3), weights(1), pads=[2, 2]),
     "layer on a single value": op("Gemm", real(1, 1), weights(1, 24), weights(24)),
     "rectified running sum": op("Relu", op("CumSum", real(8, 12), np.int64(1))),

@@ -10,7 +10,7 @@ from htpforge.qnn.checks import LAYERS
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
 from htpforge.qnn.lowering.ops.activations import CLIP, RELU, SIGMOID
 from htpforge.qnn.lowering.ops.elementwise import BINARY
-from htpforge.qnn.lowering.speedups.splice import does
+from htpforge.qnn.lowering.speedups.splice import does, integers
 
 _RECODINGS = ("Convert", "Transpose")
 _CUTS = ("Split", "StridedSlice")
@@ -161,6 +161,13 @@ def _has_seam(around: _Around, name: str) -> bool:
     return is_spatial or any(_has_seam(around, part) for part in maker.inputs)
 
 
+def _strided_over_an_input(around: _Around, node: Node, name: str) -> bool:
+    """With over 32 channels it compiles, and at some heights fails to run."""
+    if node.type != "Conv2d" or name != node.inputs[0] or around.maker(name):
+        return False
+    return around.tensors[name].shape[-1] > 32 and integers(node, "stride") == [2, 2]
+
+
 _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _cut_between_joins,
     _added_back,
@@ -174,15 +181,20 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _thinned_after_a_convolution,
     _normalized_with_a_constant,
     _window_over_a_seam,
+    _strided_over_an_input,
 ]
 """Each says whether a node must not read one of its inputs directly."""
 
 
-def _floor_of(tensor: Tensor, name: str) -> Tensor:
-    """The least value of a tensor's type. The compiler would see through the Max of a tensor and itself."""
+def _identity(tensor: Tensor) -> tuple[str, np.ndarray]:
+    """A binary op and a constant that leave the tensor as it is.
+
+    The compiler would see through the Max of a tensor and itself. At 16 bits, any Max is slow.
+    """
     dtype = tensor.dtype.numpy
-    least = np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
-    return Tensor(name, Role.CONSTANT, tensor.dtype, (1,), tensor.encoding, np.array([least], dtype))
+    if tensor.dtype is DataType.UFIXED_POINT_16 and tensor.encoding:
+        return "Add", np.array([tensor.encoding.zero], dtype)
+    return "Max", np.array([np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min], dtype)
 
 
 def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
@@ -196,10 +208,12 @@ def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
             if name not in copies:
                 copy = copies[name] = unique(f"{name}_apart")
                 graph.tensors[copy] = replace(tensor, name=copy, role=Role.INTERMEDIATE, source=None)
-                floor = _floor_of(tensor, unique(f"{name}_floor"))
-                graph.tensors[floor.name] = floor
-                params = {"operation": Scalar(DataType.UINT_32, BINARY["Max"])}
-                operands, op = [name, floor.name], unique(f"{copy}_op")
+                (operation, value), other = _identity(tensor), unique(f"{name}_neutral")
+                graph.tensors[other] = Tensor(
+                    other, Role.CONSTANT, tensor.dtype, (1,), tensor.encoding, value
+                )
+                params = {"operation": Scalar(DataType.UINT_32, BINARY[operation])}
+                operands, op = [name, other], unique(f"{copy}_op")
                 nodes.append(Node(op, "ElementWiseBinary", operands, [copy], {**params}, node.origin))
             inputs[index] = copies[name]
         nodes.append(replace(node, inputs=inputs))

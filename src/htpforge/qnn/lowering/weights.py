@@ -30,13 +30,13 @@ def weighted_format(g: Builder, x: Value, w: Value) -> Format:
 
 
 def in_8_bits(
-    g: Builder, w: Value, axis: int, why: str = "HTP computes so large a window wrongly with 16"
+    g: Builder, w: Value, axis: int | None, why: str = "HTP computes so large a window wrongly with 16"
 ) -> Constant:
-    """For weights that HTP cannot take as they are. `axis` is that of the output channels."""
+    """For weights that HTP cannot take as they are. `axis` is that of the output channels, if one is."""
     assert isinstance(w, Constant)
     text = f"{g.step.op} '{g.step.name}' gets 8-bit weights: {why}."
     warnings.warn(text, BuildWarning, stacklevel=2)
-    peaks = np.abs(np.moveaxis(w.values, axis, 0)).reshape(w.shape[axis], -1).max(1)
+    peaks = np.abs(w.values).max(tuple(other for other in range(len(w.shape)) if other != axis))
     encoding = Encoding.of("int8", np.where(peaks, peaks, 1) / WEIGHT_LIMITS[8], 0, axis)
     return Constant(w.name, encoding.quantize(w.values), encoding)
 

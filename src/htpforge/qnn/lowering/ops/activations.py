@@ -8,6 +8,7 @@ from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, Format
 from htpforge.qnn.lowering.layouts import arrange
 from htpforge.qnn.lowering.ops.elementwise import binary, number, pointwise, select, unary
+from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Value, known, with_rank
 
@@ -202,3 +203,13 @@ def softmax(g: Builder, x: Value, *, axis: int = -1) -> Value:
     x = _coarse(g, x, format, 2**-16 if format.is_fixed_16 else 2**-12)
     layout = arrange([x], last=[axis % len(x.shape)])
     return g.op(g.step.op, [x], layout, format, axis=len(layout) - 1)
+
+
+@lowers("Atan", to="ElementWiseUnary")
+def arctangent(g: Builder, x: Value) -> Value:
+    format, count = g.result_format(x), prod(x.shape)
+    if not format.is_fixed_16 or count % 64 == 0:
+        return unary(g, "Atan", x, format)
+    # HTP's 16-bit kernel can spoil other tensors unless its values fill whole vectors.
+    whole = padded(g, x.reshaped((count,)), {0: (0, -count % 64)}, "constant")
+    return cut(g, unary(g, "Atan", whole, format), {0: range(count)}).reshaped(x.shape)

@@ -51,6 +51,11 @@ def conv(
         # HTP has no dilation in 3-D, cuts 16-bit weights to 8 for one, and at 16 bits may fail with a stride.
         kernel = _dilated(kernel, window.dilations)
         window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
+    is_faulty = isinstance(w, Constant) and (window.kernel, window.strides) == ([9, 9], [2, 2])
+    if is_faulty and (is_strided or weighted_format(g, x, w) == FP16):
+        # At 16 bits HTP gets this one wrong, so it gains a row and a column of zeros.
+        kernel = _embedded(kernel, [10, 10], np.s_[:9, :9])
+        window = replace(window, kernel=[10, 10], pads=[(a, z + 1) for a, z in window.pads])
     return _ordinary(g, x, kernel, b, window, group)
 
 
@@ -58,7 +63,7 @@ def _is_wide(w: Value) -> bool:
     return isinstance(w, Constant) and w.encoding is not None and w.encoding.bits == 16
 
 
-def _narrow_if_large(g: Builder, w: Value, window: Window, group: int, axis: int) -> Value:
+def _narrow_if_large(g: Builder, w: Value, window: Window, group: int, axis: int | None) -> Value:
     sizes = zip(window.kernel, window.dilations, window.strides, strict=True)
     is_large = any(
         (size - 1) * gap >= max(LARGEST_WIDE_WINDOW, 2 * stride * (group == 1)) for size, gap, stride in sizes
@@ -134,7 +139,7 @@ def conv_transpose(
     window = Window.over(x.shape[2:], w.shape[2:], strides, dilations, pads, "NOTSET")
     if len(window.kernel) > 2:
         raise Unsupported("HTP's transposed convolutions are 1-D or 2-D")
-    w = _narrow_if_large(g, w, window, group, 1)
+    w = _narrow_if_large(g, w, window, group, 1 if group == 1 else None)
     kernel = _dilated(g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [2, 3, 0, 1]), window.dilations)
     extra = spatial([0, 0, *output_padding]) if output_padding else [0, 0]
     extra[0] *= len(x.shape) > 3

@@ -195,9 +195,7 @@ def is_nan(g: Builder, x: Value) -> Value:
     return binary(g, "Less" if g.activation(x).format.is_quantized else "NotEqual", x, x, BOOL)
 
 
-@lowers(
-    "Abs", "Atan", "Ceil", "Cos", "Exp", "Floor", "Not", "Round", "Sign", "Sin", "Sqrt", to="ElementWiseUnary"
-)
+@lowers("Abs", "Ceil", "Cos", "Exp", "Floor", "Not", "Round", "Sign", "Sin", "Sqrt", to="ElementWiseUnary")
 def function(g: Builder, x: Value) -> Value:
     return unary(g, g.step.op, x, g.result_format(x))
 
