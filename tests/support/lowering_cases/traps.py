@@ -79,6 +79,9 @@ TRAPS = {
     "arctangents that fill no whole vector": op(
         "Concat", *(op("Atan", op("Neg", real(144, 7))) for _ in range(2)), axis=0
     ),
+    "narrow 2x2 depthwise": op("Conv", real(1, 4, 6, 4), weights(4, 1, 2, 2), group=4, strides=[2, 2]),
+    "two taps with a stride": op("Conv", real(1, 8, 6, 7), weights(8, 1, 2, 1), group=8, strides=[2, 1]),
+    "first quarter of nine rows": part(op("Neg", real(1, 9, 16)), 2, 0, 4),
     "window over a single value": op("Conv", real(1, 1, 1), weights(1, 1, 3), weights(1), pads=[2, 2]),
     "layer on a single value": op("Gemm", real(1, 1), weights(1, 24), weights(24)),
     "rectified running sum": op("Relu", op("CumSum", real(8, 12), np.int64(1))),

@@ -53,9 +53,7 @@ def conv(
         window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
     is_faulty = isinstance(w, Constant) and (window.kernel, window.strides) == ([9, 9], [2, 2])
     if is_faulty and (is_strided or weighted_format(g, x, w) == FP16):
-        # At 16 bits HTP gets this one wrong, so it gains a row and a column of zeros.
-        kernel = _embedded(kernel, [10, 10], np.s_[:9, :9])
-        window = replace(window, kernel=[10, 10], pads=[(a, z + 1) for a, z in window.pads])
+        kernel, window = _grown(kernel, window, 10)  # At 16 bits HTP gets this one wrong.
     return _ordinary(g, x, kernel, b, window, group)
 
 
@@ -103,6 +101,8 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         # HTP's kernel for one tap is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
         kernel = _embedded(kernel, [3, 3], np.s_[1:2, 1:2])
         window = Window([3, 3], window.strides, [1, 1], [(a + 1, z + 1) for a, z in window.pads])
+    if is_strided and 2 in window.kernel and max(window.kernel) <= 3 and isinstance(kernel, Constant):
+        kernel, window = _grown(kernel, window, 3)  # HTP may find no kernel for two taps, or a wrong one.
     if is_large:
         kernel, window = _dilated(kernel, window.dilations), replace(window, dilations=[1, 1])
     is_lopsided = max(window.strides) > 2 and len(set(window.strides)) > 1  # HTP may find no kernel for it.
@@ -161,6 +161,14 @@ def _dilated(kernel: Value, dilations: list[int]) -> Value:
         return kernel
     sizes = [(size - 1) * dilation + 1 for size, dilation in zip(kernel.shape, dilations, strict=False)]
     return _embedded(kernel, sizes, tuple(np.s_[::dilation] for dilation in dilations))
+
+
+def _grown(kernel: Value, window: Window, size: int) -> tuple[Value, Window]:
+    """The same convolution with a square kernel, which ends in zeros."""
+    sides = zip(window.pads, window.kernel, window.dilations, strict=True)
+    pads = [(first, last + (size - taps) * gap) for (first, last), taps, gap in sides]
+    larger = _embedded(kernel, [size, size], tuple(np.s_[:taps] for taps in window.kernel))
+    return larger, replace(window, kernel=[size, size], pads=pads)
 
 
 def _embedded(kernel: Value, sizes: list[int], taps: tuple[slice, ...]) -> Constant:

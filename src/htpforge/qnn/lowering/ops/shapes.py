@@ -1,7 +1,7 @@
 """Ops that move elements and leave their values alone, so their output keeps the input's encoding."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
@@ -10,7 +10,7 @@ from htpforge.model.ops import QDQ, Kind, facts
 from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import BOOL, Format, Unsupported
-from htpforge.qnn.lowering.layouts import arrange, channel_last, position, stored_shape
+from htpforge.qnn.lowering.layouts import Layout, arrange, channel_last, position, stored_shape
 from htpforge.qnn.lowering.ops.elementwise import binary, on_integers
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, known, with_rank
@@ -67,7 +67,7 @@ def join(g: Builder, parts: Sequence[Value], axis: int, format: Format) -> Value
     return g.op("Concat", parts, layout, format, tuple(shape), axis=position(layout, axis))
 
 
-@lowers("Split", to="Split")
+@lowers("Split", to="Split StridedSlice Gather")
 def split(
     g: Builder, x: Value, _: Value | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
@@ -77,12 +77,14 @@ def split(
         return [x]
     layout = arrange([x], [axis])
     cuts = list(accumulate(shape[axis] for shape in shapes[:-1]))
+    if _is_miscut(x, layout, axis, range(cuts[0])):
+        return [cut(g, x, {axis: range(*ends)}) for ends in pairwise([0, *cuts, x.shape[axis]])]
     results = [(stored_shape(shape, layout), x.format) for shape in shapes]
     parts = g.nodes("Split", [g.place(x, layout)], results, axis=position(layout, axis), split_index=cuts)
     return [g.read(part, layout, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-@lowers("Slice", to="StridedSlice")
+@lowers("Slice", to="StridedSlice Gather")
 def slice_(
     g: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
@@ -107,12 +109,24 @@ def cut(g: Builder, x: Value, cuts: dict[int, range]) -> Value:
     if x.format == BOOL:
         return on_integers(g, x, lambda whole: cut(g, whole, cuts))
     layout = arrange([x], cuts)
+    for axis, kept in cuts.items():
+        if _is_miscut(x, layout, axis, kept):
+            picked = look_up(g, x, Constant(f"{g.step.name}_indices", np.array(kept)), axis)
+            return cut(g, picked, cuts | {axis: range(len(kept))})
     ranges = np.array([(0, size, 1) for size in stored_shape(x.shape, layout)], np.int32)
     for axis, kept in cuts.items():
         step = kept.step if len(kept) > 1 else 1
         ranges[position(layout, axis)] = kept[0], kept[-1] + np.sign(step), step
     shape = tuple(len(cuts[axis]) if axis in cuts else size for axis, size in enumerate(x.shape))
     return g.op("StridedSlice", [x], layout, x.format, shape, ranges=ranges)
+
+
+def _is_miscut(x: Activation, layout: Layout, axis: int, kept: range) -> bool:
+    """If it keeps the first quarter of an odd number of short rows, HTP loses the last row."""
+    *rows, width = stored_shape(x.shape, layout)
+    is_quarter = position(layout, axis) == len(rows) and kept == range(width // 4) and width == 4 * len(kept)
+    is_short = x.is_real and 4 < width <= 64 // x.format.dtype.numpy.itemsize
+    return is_quarter and is_short and any(size % 2 for size in rows if size > 1)
 
 
 @lowers("Pad", to="Pad Gather Concat StridedSlice")
