@@ -202,6 +202,7 @@ def test_s3_takes_an_instance_role_only_when_told_to(monkeypatch, disabled, asks
 
 
 def test_a_cache_behind_a_web_server_is_read(checkout, cache):
+    require(importlib.util.find_spec("aiohttp"), "install htpforge[remote]")
     checkout().build()
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=cache)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
