@@ -52,7 +52,7 @@ def conv(
         kernel = _dilated(kernel, window.dilations)
         window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
     is_faulty = isinstance(w, Constant) and (window.kernel, window.strides) == ([9, 9], [2, 2])
-    if is_faulty and (is_strided or weighted_format(g, x, w) == FP16):
+    if is_faulty and weighted_format(g, x, w).bits == 16:
         kernel, window = _grown(kernel, window, 10)  # At 16 bits HTP gets this one wrong.
     return _ordinary(g, x, kernel, b, window, group)
 
@@ -99,8 +99,7 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
     is_large = max(window.kernel) > LARGEST_SPARSE_DEPTHWISE
     if window.kernel == [1, 1] and (is_strided or weighted_format(g, x, kernel).is_fixed_16):
         # HTP's kernel for one tap is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
-        kernel = _embedded(kernel, [3, 3], np.s_[1:2, 1:2])
-        window = Window([3, 3], window.strides, [1, 1], [(a + 1, z + 1) for a, z in window.pads])
+        kernel, window = _grown(kernel, replace(window, dilations=[1, 1]), 3, before=1)
     if is_strided and 2 in window.kernel and max(window.kernel) <= 3 and isinstance(kernel, Constant):
         kernel, window = _grown(kernel, window, 3)  # HTP may find no kernel for two taps, or a wrong one.
     if is_large:
@@ -163,11 +162,11 @@ def _dilated(kernel: Value, dilations: list[int]) -> Value:
     return _embedded(kernel, sizes, tuple(np.s_[::dilation] for dilation in dilations))
 
 
-def _grown(kernel: Value, window: Window, size: int) -> tuple[Value, Window]:
-    """The same convolution with a square kernel, which ends in zeros."""
+def _grown(kernel: Value, window: Window, size: int, before: int = 0) -> tuple[Value, Window]:
+    """The same convolution with a square kernel: so many zeros `before` its taps, and the rest after."""
     sides = zip(window.pads, window.kernel, window.dilations, strict=True)
-    pads = [(first, last + (size - taps) * gap) for (first, last), taps, gap in sides]
-    larger = _embedded(kernel, [size, size], tuple(np.s_[:taps] for taps in window.kernel))
+    pads = [(a + before * gap, z + (size - before - taps) * gap) for (a, z), taps, gap in sides]
+    larger = _embedded(kernel, [size, size], tuple(np.s_[before : before + taps] for taps in window.kernel))
     return larger, replace(window, kernel=[size, size], pads=pads)
 
 
