@@ -8,6 +8,7 @@ of all of a build's processes together (PSS). Watching it slows a build, so it h
 """
 
 import argparse
+import compileall
 import resource
 import shutil
 import statistics
@@ -23,6 +24,8 @@ from unittest import mock
 
 import ocr
 from paddle_convert import paddle2onnx_command
+
+import htpforge.stages
 
 REAL_IMAGES = {"lines": 35, "pages": 18}
 FEW_IMAGES = 16
@@ -146,6 +149,8 @@ def main() -> None:
     parser.add_argument("--paddle2onnx", type=Path, help="its program; adds a peer that also converts")
     given = parser.parse_args()
     header = ["Model", "Route", "Images", "Seconds", "CPU seconds", "Peak MB"]
+    for package in (htpforge, htpforge.stages):  # pip does this, except for an editable install.
+        compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         repo = Path(scratch, "repo")
         print("In brackets: as a share of the standard route's.\n")

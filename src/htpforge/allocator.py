@@ -13,6 +13,10 @@ _MOST_KEPT = 64 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""For a new process: where the kernel has such pages to spare, one fault brings in 2 MB."""
+
+
 def keep_freed_memory() -> None:
     """For this process and its forks, but not for the programs that they start."""
     if sys.platform == "linux":

@@ -26,14 +26,15 @@ class Session:
         return self._session.run(outputs, {**feed, **self._weights})
 
 
-def cpu_session(model: onnx.ModelProto) -> Session:
-    """It runs the graph exactly as written, on one thread. Mapped weights go in as inputs, with no copy."""
+def cpu_session(model: onnx.ModelProto, *, as_written: bool = True) -> Session:
+    """It runs on one thread. Mapped weights go in as inputs, with no copy."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
     # malloc reuses what an earlier session freed; an arena cannot.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     weights = {tensor.name: to_array(tensor) for tensor in model.graph.initializer if is_mapped(tensor)}
     data = _seeded(_with_mapped_inputs(model) if weights else model).SerializeToString()
     return Session(onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"]), weights)

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+import htpforge.schemas
+import htpforge.stages
 from htpforge.engine.execute.executor import STAGE_ENVIRONMENT
-from htpforge.engine.execute.prestart import is_worth_it
+from htpforge.engine.execute.prestart import is_worth_it, likely_modules
 from support.repo import is_alive, wait_for
 
 STAGES = """
@@ -64,6 +67,58 @@ def test_no_preloaded_library_starts_a_thread_which_a_fork_would_lose():
             preload(module)
         print("onnxruntime" in sys.modules, len(os.listdir("/proc/self/task")), needed_soon(["onnx"]))
     """) == ["True", "1", "[]"]
+
+
+def test_the_built_in_stages_load_ahead_without_a_thread_or_sympy():
+    assert run_python("""if True:
+        import os, sys
+        from htpforge.engine.execute.ahead import Ahead
+        from htpforge.pipeline.stage_types import built_in_types, module_of
+        ahead = Ahead([module_of(name)[0] for name in sorted(built_in_types(), key="simplify".__ne__)])
+        while ahead.step():
+            pass
+        print("htpforge.quant.calibrate" in sys.modules, "sympy" in sys.modules)
+        print(len(os.listdir("/proc/self/task")))
+    """) == ["True", "False", "1"]
+
+
+def test_code_that_was_loaded_ahead_is_dropped_once_a_file_of_it_changes(tmp_path):
+    for package in (htpforge, htpforge.stages, htpforge.schemas):
+        target = tmp_path.joinpath(*package.__name__.split("."))
+        shutil.copytree(
+            package.__path__[0], target, ignore=shutil.ignore_patterns("*.pyc"), dirs_exist_ok=True
+        )
+    assert run_python(f"""if True:
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from htpforge.engine.execute.ahead import Ahead
+        ahead = Ahead(["htpforge.stages.simplify"])
+        while ahead.step():
+            pass
+        file = sys.modules["htpforge.runtime"].__file__
+        assert file.startswith(sys.path[0])
+        ahead.check([file])
+        print("htpforge.runtime" in sys.modules)
+        with open(file, "a") as source:
+            source.write("EDITED = 1")
+        ahead.check([file])
+        from htpforge import runtime
+        print(runtime.EDITED)
+    """) == ["True", "1"]
+
+
+def test_nothing_of_ours_loads_ahead_beside_a_users_python():
+    text = b"a: {uses: simplify}\nb: {uses: samples}\nc: {uses: simplify}\n"
+    assert likely_modules(text) == ["htpforge.stages.simplify", "htpforge.stages.samples"]
+    assert likely_modules(text + b"d: {uses: plugin}") == []
+    assert likely_modules(text + b"d: {uses: samples, with: {preprocess: 'mine.py:f'}}") == []
+
+
+def test_a_command_does_not_inherit_the_servers_allocator_settings(repo, monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    repo.pipeline("a: {run: 'env > ${outputs.o}', outputs: {o: o}}")
+    repo.doit()
+    assert "GLIBC_TUNABLES" not in repo.read("artifacts/a/o")
 
 
 def test_sympy_is_left_unloaded_until_onnx_ir_computes_with_a_free_size():

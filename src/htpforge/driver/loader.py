@@ -146,7 +146,7 @@ class Loader(TaskLoader2):
         from htpforge.engine.execute.prestart import PrestartedServer, is_worth_it
 
         if is_worth_it(pipeline):
-            self._prestarted = PrestartedServer(self.workspace.root)
+            self._prestarted = PrestartedServer(self.workspace.root, pipeline)
 
     def _session_type(self, names: list[str]) -> Any:
         from htpforge.engine.session import Session

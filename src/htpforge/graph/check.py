@@ -1,7 +1,10 @@
 """Running a model and its simplified form on the same made-up inputs, to see that they agree."""
 
 import contextlib
+import math
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +22,7 @@ _NUDGE = 1e-5
 _SENSITIVITY_MARGIN = 10
 _CHECKPOINTS = 8
 _TRIALS = 3
+_MANY_WEIGHTS = 4_000_000
 _WEIGHTED = {"Add", "BatchNormalization", "Conv", "ConvTranspose", "Gather", "Gemm", "MatMul", "Mul"}
 
 
@@ -46,12 +50,16 @@ def compare(
     a decision on one input, so only a difference on every input counts. `flags` are inputs of 0 and 1.
     """
     names = _checkpoints(source, result)
-    tame, expected = _first_run(source, result, names, flags)
-    differences = []
+    usual, differences = make_feed(result, flags, 0, tame=False), []
+    with ThreadPoolExecutor(1) as aside:
+        # Each run holds a copy of the weights, so only a small model has two at once.
+        early = aside.submit(_run_result, deepcopy(result), names, usual) if is_small(result) else None
+        tame, expected = _first_run(source, result, names, flags, usual)
     for trial in range(_TRIALS):
-        feed = make_feed(result, flags, trial, tame)
+        feed = make_feed(result, flags, trial, tame) if trial or tame else usual
         expected = expected if trial == 0 else _run_source(source, names, feed)
-        errors = _errors(expected, _run_result(result, names, feed))
+        actual = early.result() if early and not (trial or tame) else _run_result(result, names, feed)
+        errors = _errors(expected, actual)
         if max(errors.values()) <= _TOLERANCE:
             return None
         noise = _errors(expected, _run_nudged(source, names, feed))
@@ -62,12 +70,16 @@ def compare(
     return differences[0]
 
 
+def is_small(model: onnx.ModelProto) -> bool:
+    return sum(math.prod(tensor.dims) for tensor in model.graph.initializer) <= _MANY_WEIGHTS
+
+
 def _first_run(
-    source: onnx.ModelProto, result: onnx.ModelProto, names: list[str], flags: Collection[str]
+    source: onnx.ModelProto, result: onnx.ModelProto, names: list[str], flags: Collection[str], usual: Feed
 ) -> tuple[bool, Feed]:
     """Whether the source needs tame inputs, and what it gives in the first trial."""
     with contextlib.suppress(SourceDoesNotRun):
-        found = _run_source(source, names, make_feed(result, flags, 0, tame=False))
+        found = _run_source(source, names, usual)
         if all(np.isfinite(found[value.name]).any() for value in result.graph.output):
             return False, found
     return True, _run_source(source, names, make_feed(result, flags, 0, tame=True))

@@ -26,7 +26,14 @@ def schema(op_type: str, opset: int = OPSET) -> onnx.defs.OpSchema | None:
 
 
 def type_proto(value: ir.Value) -> onnx.TypeProto:
+    if value.shape is not None and value.shape.is_static() and isinstance(value.type, ir.TensorType):
+        return _static_type(value.type.dtype, value.shape.numpy())
     return ir.serde.serialize_value(value).type
+
+
+@functools.lru_cache(1024)
+def _static_type(dtype: ir.DataType, shape: tuple[int, ...]) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(dtype, shape)
 
 
 def infer(node: ir.Node) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -30,7 +29,7 @@ from htpforge.model.metadata import FLAG_INPUTS
 
 Source = Path | str | onnx.ModelProto
 Trial = Callable[[onnx.ModelProto], list[Blocker]]
-_MANY_WEIGHTS = 4_000_000
+
 _REPORT = "This is a bug in htpforge: please report it with the model."
 
 
@@ -154,7 +153,7 @@ def _simplified(
     if checked == "never" or (blockers and not (checked == "always" and can_run)):
         return result, original, blockers
     del model, g
-    if sum(math.prod(tensor.dims) for tensor in result.graph.initializer) > _MANY_WEIGHTS:
+    if not check.is_small(result):
         gc.collect()  # the graph is full of cycles, and holds a copy of the weights
 
     try:

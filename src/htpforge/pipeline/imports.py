@@ -46,7 +46,8 @@ def read_imports(file: Path, *, ours: bool) -> list[Import]:
     except (SyntaxError, ValueError, OSError):
         return []  # Whatever runs the file reports this.
     found: list[Import] = []
-    for node in ast.walk(tree):
+    is_bare = all(isinstance(node, ast.Import | ast.ImportFrom) for node in tree.body)
+    for node in tree.body if is_bare else ast.walk(tree):
         if isinstance(node, ast.Import):
             found += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -173,6 +174,15 @@ class CodeFinder:
                     pending += self._absolute(name, None if ours else home, own, code, ours)
         return code
 
+    def _own(self, name: str) -> list[tuple[Path, str]]:
+        """Most of ours end in a name inside a module, which adds no file to that module's."""
+        if name not in self._own_modules:
+            module = name.rpartition(".")[0]
+            files = self._own(module) if module.startswith("htpforge.") else []
+            is_inside = files and files[-1][1] == f"{module.replace('.', '/')}.py"
+            self._own_modules[name] = files if is_inside else list(self._installed(name, follow=True))
+        return self._own_modules[name]
+
     def _absolute(
         self, name: str, home: Path | None, own: str, code: Code, ours: bool
     ) -> list[tuple[Path, str]]:
@@ -186,9 +196,7 @@ class CodeFinder:
         if top in sys.stdlib_module_names:
             return []
         if top in ("htpforge", own):
-            if name not in self._own_modules:
-                self._own_modules[name] = list(self._installed(name, follow=True))
-            return self._own_modules[name]
+            return self._own(name)
         if not ours and (files := list(self._installed(name, follow=False))):
             return files
         if top not in code["libraries"]:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from htpforge.allocator import HUGE_PAGES
 from htpforge.api import Progress
 from htpforge.engine.execute.blas import common_kernels
 from htpforge.engine.execute.job import EVIDENCE, Job
@@ -57,13 +58,15 @@ class CutShortError(StageError):
 
 
 class ForkServer:
-    def __init__(self, root: Path, held: list[int]) -> None:
+    def __init__(self, root: Path, held: list[int], ahead: list[str] | None = None) -> None:
+        """With `ahead`, it starts its imports at once: the libraries, then those of these stage modules."""
+        module = "htpforge.engine.execute.forkserver"
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-X", "utf8", "-m", "htpforge.engine.execute.forkserver", *map(str, held)],
+            [sys.executable, "-P", "-X", "utf8", "-m", module, json.dumps([held, ahead])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=root,
-            env=os.environ | STAGE_ENVIRONMENT | {BUILDING: str(root), "PWD": str(root)},
+            env=HUGE_PAGES | os.environ | STAGE_ENVIRONMENT | {BUILDING: str(root), "PWD": str(root)},
             pass_fds=held,
             start_new_session=True,  # Out of reach of what kills the build, so that it can clean up.
         )

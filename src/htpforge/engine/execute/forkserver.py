@@ -16,8 +16,9 @@ import sys
 import time
 from typing import Any
 
-from htpforge.allocator import keep_freed_memory
-from htpforge.engine.execute.preload import needed_now, needed_soon, preload
+from htpforge.allocator import HUGE_PAGES, keep_freed_memory
+from htpforge.engine.execute.ahead import Ahead
+from htpforge.engine.execute.preload import FIRST, needed_now, needed_soon, preload
 from htpforge.engine.execute.python_hook import sitecustomize
 from htpforge.engine.execute.tracer import Tracer, prctl
 
@@ -52,6 +53,7 @@ def _kill_children() -> None:
 class _Server:
     def __init__(self, held: list[int]) -> None:
         self.tracer = Tracer.start()
+        self.ahead = Ahead(())
         self.events = os.dup(1)
         os.dup2(2, 1)  # Whatever an import prints must not be taken for an event.
         self.woken, waker = os.pipe()
@@ -85,6 +87,7 @@ class _Server:
             from htpforge.engine.execute.child import run_stage
             from htpforge.pipeline.stage_types import built_in_types
 
+            self.ahead.check(file for code in order["job"]["code"] for file in code["files"].values())
         gc.freeze()
         if pid := self.tracer.fork(order["scope"]) if self.tracer else os.fork():
             with contextlib.suppress(OSError):
@@ -137,19 +140,29 @@ class _Server:
 
     def _wait(self, pid: int, timeout: float | None, chores: list[str]) -> dict[str, Any] | None:
         """How the stage ended, or None if the build has gone. Meanwhile it imports `chores`."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline, is_busy = None if timeout is None else time.monotonic() + timeout, True
         while True:
             done, status = os.waitpid(pid, os.WNOHANG)
             if done:
                 return {"exit": os.waitstatus_to_exitcode(status)}
             left = None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600)
-            ready = select.select([0, self.woken], [], [], 0 if chores else left)[0]
+            ready = select.select([0, self.woken], [], [], 0 if is_busy else left)[0]
             if 0 in ready or (ready and set(os.read(self.woken, 4096)) != {signal.SIGCHLD}):
                 return None
             if deadline is not None and time.monotonic() >= deadline and not ready:
                 return {"exit": None}
             if chores and not ready:
                 preload(chores.pop(0))
+            elif not ready:
+                is_busy = self.ahead.step()
+
+    def prepare(self, stages: list[str]) -> None:
+        """Import what these modules of built-in stages need, until the first order comes."""
+        for module in (*needed_now(FIRST), "htpforge.engine.execute.child"):
+            preload(module)
+        self.ahead = Ahead(stages)
+        while not select.select([0], [], [], 0)[0] and self.ahead.step():
+            pass
 
     def serve(self) -> None:
         for line in sys.stdin.buffer:
@@ -158,8 +171,7 @@ class _Server:
             order = json.loads(line)
             for module in needed_now(order["libraries"]):
                 preload(module)
-            if "log" not in order:  # There is no stage to run yet.
-                continue
+
             if "scope" not in order:
                 self.close()
             try:
@@ -184,8 +196,13 @@ if __name__ == "__main__":
     os.umask(0o022)
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     keep_freed_memory()
+    for name, _ in HUGE_PAGES.items() & os.environ.items():  # It is not for the programs that stages start.
+        del os.environ[name]
     gc.set_threshold(_RARE_GC)
-    server = _Server([int(descriptor) for descriptor in sys.argv[1:]])
+    held, stages = json.loads(sys.argv[1])
+    server = _Server(held)
+    if stages is not None:
+        server.prepare(stages)
     server.serve()
     server.close()
     os._exit(0)

@@ -11,8 +11,10 @@ from typing import Any
 # These start no thread when they are imported, so they are safe to fork. On macOS, ONNX Runtime loads system
 # frameworks that are not.
 _LIBRARIES = ["numpy", "onnx", "onnx_ir", *(["onnxruntime"] if sys.platform == "linux" else [])]
+FIRST = frozenset({"numpy", "onnx"})
+"""What a server imports that was started before there is a plan."""
 # onnx_ir imports sympy at once, which takes most of its time, but uses it only to compute with free sizes.
-_SELDOM_USED = {"onnx_ir": ["sympy", "onnx_ir._symbolic_shapes"]}
+_SELDOM_USED = ["sympy", "onnx_ir._symbolic_shapes"]
 
 
 class _Deferred(ModuleType):
@@ -59,12 +61,14 @@ def needed_now(libraries: Collection[str]) -> list[str]:
 
 def needed_soon(libraries: Collection[str]) -> list[str]:
     """What to import while that stage runs: one that handles a model is seldom the last to."""
-    likely = [*_LIBRARIES, "PIL.Image"] if "onnx" in libraries else []
+    likely = [*_LIBRARIES, "numpy.random", "PIL.Image"] if "onnx" in libraries else []
     return [module for module in likely if module not in sys.modules]
 
 
 def preload(module: str) -> None:
     """If it fails, so will the stage that needs it, and say why."""
     if module not in sys.modules:
-        with contextlib.suppress(Exception), _silence(), _deferring(_SELDOM_USED.get(module, ())):
-            importlib.import_module(module)
+        with contextlib.suppress(Exception), _silence(), _deferring(_SELDOM_USED):
+            loaded = importlib.import_module(module)
+            if module == "onnx":  # It builds its table of ops when that is first read.
+                loaded.defs.has("Add")

@@ -142,14 +142,16 @@ def _plain(value: Tensor | Scalar) -> dict[str, Any]:
         return {"dtype": int(value.dtype), "data": np.array(value.value, value.dtype.numpy).tobytes()}
     own = value.encoding
     encoding = own and own.in_bytes
-    pairs = zip(encoding.scale.tolist(), (-encoding.zero_point).tolist(), strict=True) if encoding else ()
+    pairs = np.empty(encoding.scale.size if encoding else 0, [("scale", "f4"), ("offset", "i4")])
+    if encoding:
+        pairs["scale"], pairs["offset"] = encoding.scale, -encoding.zero_point
     data = None if value.data is None else np.asarray(value.data, value.dtype.numpy)
     return {
         "name": value.name,
         "role": int(value.role),
         "dtype": int(value.dtype),
         "shape": [int(extent) for extent in value.shape],
-        "encoding": list(pairs),
+        "encoding": pairs.tobytes(),
         "bits": own and own.bits,
         "block_steps": np.rint(own.block_steps).astype(np.uint8).tobytes()
         if own and own.block_size

@@ -146,7 +146,8 @@ def _quantization(lines: list[str], tensor: Tensor, label: str) -> str:
         kind, value = "UNDEFINED", ".scaleOffsetEncoding= {.scale= 0.0f, .offset= 0}"
     else:
         scales = _literals(encoding.scale, DataType.FLOAT_32)[1]
-        pairs = [f"{{.scale= {s}, .offset= {o}}}" for s, o in zip(scales, -encoding.zero_point, strict=True)]
+        offsets = (-encoding.zero_point).tolist()
+        pairs = [f"{{.scale= {s}, .offset= {o}}}" for s, o in zip(scales, offsets, strict=True)]
         kind, value = "SCALE_OFFSET", f".scaleOffsetEncoding= {pairs[0]}"
         if (own := tensor.encoding) and own.block_size:
             array = _array(lines, "Qnn_ScaleOffset_t", f"scaleOffset_{label}", pairs, one_a_line=True)
@@ -176,7 +177,7 @@ def _array(lines: list[str], ctype: str, name: str, items: list[str], *, one_a_l
     """Declare an array, and give the expression for it. C++ has no empty arrays."""
     if not items:
         return "nullptr"
-    body = "".join(f"\n  {item}," for item in items) + "\n" if one_a_line else ", ".join(items)
+    body = "\n  " + ",\n  ".join(items) + ",\n" if one_a_line else ", ".join(items)
     lines.append(f"{ctype} {name}[] = {{{body}}};")
     return name
 
@@ -184,16 +185,14 @@ def _array(lines: list[str], ctype: str, name: str, items: list[str], *, one_a_l
 def _literals(values: Any, dtype: DataType) -> tuple[str, list[str]]:
     """The C type, and a literal for each value. C has no half type, so those are written as their bits."""
     array = np.asarray(values, dtype.numpy).ravel()
-    if dtype is DataType.FLOAT_32:
-        return "float", [_float(value) for value in array.tolist()]
+    if dtype is DataType.FLOAT_32:  # Nine digits bring back every float32 exactly.
+        return "float", [f"{x:.8e}f" if math.isfinite(x) else _not_finite(x) for x in array.tolist()]
     if array.dtype.kind in "fb":
         array = array.view(f"u{array.itemsize}")
     return f"{array.dtype.name}_t", [str(value) for value in array.tolist()]
 
 
-def _float(value: float) -> str:
-    if math.isfinite(value):
-        return f"{value:.8e}f"  # Nine digits bring back every float32 exactly.
+def _not_finite(value: float) -> str:
     return '__builtin_nanf("")' if math.isnan(value) else f"{'-' if value < 0 else ''}__builtin_inff()"
 
 

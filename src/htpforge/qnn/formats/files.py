@@ -34,7 +34,7 @@ def write_graph(graph: Graph, cpp: Path, weights: Path, net: Path) -> None:
     check_graph(graph)
     cpp.write_bytes(model_cpp(graph).encode("ascii"))
     write_weights(graph, weights)
-    net.write_bytes(net_json(graph).encode("ascii"))
+    net.write_bytes(net_json(graph))
 
 
 def read_graph(net: Path, weights: Path | None = None) -> Graph:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 
 from htpforge.errors import UserError
 from htpforge.model.encoding import Encoding
@@ -37,7 +38,7 @@ _AXIS_FORMATS = {
 }
 
 
-def net_json(graph: Graph) -> str:
+def net_json(graph: Graph) -> bytes:
     """One tensor or node a line, so that two files can be diffed."""
     ids = itertools.count(1)
     files = identifiers(graph.tensors)
@@ -55,22 +56,20 @@ def net_json(graph: Graph) -> str:
         "htpforge": {"version": VERSION, "graph_name": graph.name},
     }
 
-    def lines(entries: Json, indent: int) -> str:
-        return ",\n".join(f"{' ' * indent}{json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items())
+    def lines(entries: Json) -> bytes:  # orjson is ten times as quick with a scale for each channel.
+        return b",\n".join(b" " * 6 + b": ".join(map(orjson.dumps, pair)) for pair in entries.items())
 
-    return (
-        f'{{\n{lines(head, 2)},\n  "graph": {{\n'
-        f'    "tensors": {{\n{lines(dict(sorted(tensors.items())), 6)}\n    }},\n'
-        f'    "nodes": {{\n{lines(nodes, 6)}\n    }}\n  }}\n}}\n'
-    )
+    frame = b'{\n%s,\n  "graph": {\n    "tensors": {\n%s\n    },\n    "nodes": {\n%s\n    }\n  }\n}\n'
+    top = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in head.items()).encode()
+    return frame % (top, lines(dict(sorted(tensors.items()))), lines(nodes))
 
 
 def read_net(path: Path) -> tuple[Graph, dict[str, str]]:
     """The graph with empty constants, and each constant's file in model.bin."""
     fix = "Give a model_net.json from qnn_codegen or from Qualcomm's converter."
     try:
-        net = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        net = orjson.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
         raise UserError(f"{path} is not JSON: {error}.", fix) from None
     place = "the file"
     try:
@@ -127,14 +126,16 @@ def _quantization_json(tensor: Tensor) -> Json:
     bits = dtype.bits
     lowest, steps = -(2 ** (bits - 1)) if signed else 0, 2**bits - 1
 
+    width, is_signed = bits if encoding else 0, bool(encoding) and signed
+
     def grid(scale: float, offset: int) -> Json:
         return {
-            "bitwidth": bits if encoding else 0,
+            "bitwidth": width,
             "minimum": scale * (lowest + offset) + 0.0,
             "maximum": scale * (lowest + offset + steps),
             "scale": scale,
             "offset": offset,
-            "is_symmetric": bool(encoding) and signed and offset == 0,
+            "is_symmetric": is_signed and offset == 0,
             "is_fixed_point": True,
         }
 

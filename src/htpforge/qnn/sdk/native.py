@@ -228,7 +228,8 @@ def _bytes_in(tensor: capi.Tensor) -> int:
 
 
 def _tensor(tensor: Plain) -> capi.Tensor:
-    shape, pairs = tensor["shape"], tensor["encoding"]
+    shape, count = tensor["shape"], len(tensor["encoding"]) // ctypes.sizeof(capi.ScaleOffset)
+    pairs = (capi.ScaleOffset * count).from_buffer_copy(tensor["encoding"])
     struct = capi.Tensor(version=2, name=tensor["name"].encode(), role=tensor["role"], dtype=tensor["dtype"])
     struct.rank, struct.dims = len(shape), (c_uint32 * len(shape))(*shape)
     struct.sparse_layout = capi.UNDEFINED
@@ -236,20 +237,18 @@ def _tensor(tensor: Plain) -> capi.Tensor:
         struct.definition = struct.encoding = capi.UNDEFINED
     elif tensor["axis"] is None:
         struct.definition, struct.encoding = 1, capi.PER_TENSOR
-        struct.quantization.per_tensor = capi.ScaleOffset(*pairs[0])
+        struct.quantization.per_tensor = pairs[0]
     elif steps := tensor.get("block_steps"):
         struct.definition, struct.encoding = 1, capi.LPBQ
-        array = (capi.ScaleOffset * len(pairs))(*pairs)
-        blocks = capi.BlockScales(tensor["axis"], array, len(steps) // len(pairs), 4, 0, steps)
+        blocks = capi.BlockScales(tensor["axis"], pairs, len(steps) // len(pairs), 4, 0, steps)
         struct.quantization.in_blocks = ctypes.pointer(blocks)
     elif tensor.get("bits") == 4:
         struct.definition, struct.encoding = 1, capi.PER_AXIS_WITH_WIDTH
-        scales = (ctypes.c_float * len(pairs))(*(scale for scale, _ in pairs))
+        scales = (ctypes.c_float * len(pairs))(*(pair.scale for pair in pairs))
         struct.quantization.narrow = capi.WidthAxisScales(4, tensor["axis"], len(pairs), scales)
     else:
         struct.definition, struct.encoding = 1, capi.PER_AXIS
-        array = (capi.ScaleOffset * len(pairs))(*pairs)
-        struct.quantization.per_axis = capi.AxisScaleOffset(tensor["axis"], len(pairs), array)
+        struct.quantization.per_axis = capi.AxisScaleOffset(tensor["axis"], len(pairs), pairs)
     if tensor["data"] is not None:
         _attach(struct, tensor["data"])
     return struct

@@ -84,8 +84,8 @@ class _Meter:
                 if not math.isfinite(high - low):
                     raise self._not_finite(name, number)
             for layer, axis in self.layers.get(name, {}).items():
-                mean = values.mean(_other_axes(values, axis))
-                found.means[layer] = mean.astype(np.float64) / len(self.samples)
+                sums = np.einsum(values, range(values.ndim), [axis]).astype(np.float64)  # Faster than `sum`.
+                found.means[layer] = sums * (len(sums) / values.size / len(self.samples))
         return found
 
     def _range(self, found: Measured, name: str, values: np.ndarray) -> Range:

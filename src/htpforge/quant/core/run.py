@@ -22,7 +22,7 @@ class CpuSession:
         self._weights = {name: w for name, w in constants.items() if is_worth_mapping(w.dtype, w.size)}
         model = replace(net, inputs=[*net.inputs, *self._weights]).to_onnx()
         try:
-            self._session = cpu_session(model)
+            self._session = cpu_session(model, as_written=not _is_one_depthwise_layer(net))
         except Exception as error:  # ONNX Runtime's exceptions have no common base
             raise UserError(
                 f"ONNX Runtime cannot run the model, so it cannot be calibrated: {error}",
@@ -38,6 +38,11 @@ class CpuSession:
                 f"the model does not run on a calibration sample: {error}",
                 "Check that the samples are valid inputs of this model.",
             ) from None
+
+
+def _is_one_depthwise_layer(net: StaticModel) -> bool:
+    """There is nothing to fuse it with, and ONNX Runtime's own layout is four times as fast."""
+    return len(net.nodes) == 1 and net.nodes[0].op == "Conv" and net.nodes[0].attributes.get("group", 1) > 1
 
 
 class Walker:

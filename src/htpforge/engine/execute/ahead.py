@@ -1,0 +1,61 @@
+"""The code of built-in stages, which a fork server imports before their turn, while it would only wait."""
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from htpforge.engine.execute.preload import needed_soon, preload
+from htpforge.pipeline.files import settled_signature, signature
+
+
+class Ahead:
+    """A stage must run the files that its key has hashed. So all this is dropped if one has since changed."""
+
+    def __init__(self, stages: Sequence[str]) -> None:
+        self._signatures: dict[str, str | None] = {}
+        self._own: set[str] = set()
+        self._steps = self._imports(stages) if stages and sys.platform == "linux" else None
+
+    def step(self) -> bool:
+        """Import one more module. False if none was left."""
+        if self._steps is None or (module := next(self._steps, None)) is None:
+            self._steps = None
+            return False
+        before = set(sys.modules)
+        preload(module)
+        self._own |= {name for name in sys.modules.keys() - before if name.startswith("htpforge.")}
+        return True
+
+    def check(self, files: Iterable[str]) -> None:
+        """Before a fork that runs these."""
+        if self._own and any(signature(file) != self._signatures.get(file) for file in files):
+            for name in self._own:
+                parent, _, last = name.rpartition(".")
+                sys.modules.pop(name, None)
+                getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
+            self._own, self._steps = set(), None
+
+    def _imports(self, stages: Sequence[str]) -> Iterator[str]:
+        import htpforge.schemas
+        import htpforge.stages
+
+        for folder in (*htpforge.__path__, *htpforge.schemas.__path__, *htpforge.stages.__path__):
+            files = (str(file) for file in Path(folder).rglob("*") if file.suffix != ".pyc")
+            self._signatures |= {file: settled_signature(file) for file in files}
+        for number, stage in enumerate(stages):
+            yield from needed_soon(["onnx"]) if number == 1 else ()
+            yield stage
+            yield from _imported_when_called(stage)
+
+
+def _imported_when_called(module: str) -> Iterator[str]:
+    """What its functions import whatever their options."""
+    try:
+        spec = importlib.util.find_spec(module)
+        tree = ast.parse(Path(spec.origin if spec and spec.origin else "").read_bytes())
+    except (OSError, SyntaxError):
+        return
+    for function in (node for node in tree.body if isinstance(node, ast.FunctionDef)):
+        yield from (node.module for node in function.body if isinstance(node, ast.ImportFrom) and node.module)
