@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from htpforge.qnn.lowering import lower, walk
 from htpforge.runners.emulator import emulate
-from support.lowering import build, db_by_output, op, op_types, quantized, real, run_float, weights
+from support.lowering import build, db_by_output, ints, op, op_types, quantized, real, run_float, weights
 
 
 def shifted(number, shape=(1, 24, 9, 10)):
@@ -128,3 +128,16 @@ def test_any_narrow_stem_runs_on_packed_pixels(channels, window, strides, inner,
     graph, faster, plain = both_ways({"y": x}, "w8a8", soc)
     assert "DepthWiseConv2d" not in op_types(graph)
     assert faster["y:0"] > plain["y:0"] - 0.3
+
+
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850"])
+def test_a_large_16_bit_table_is_read_byte_by_byte_with_the_same_result(soc):
+    cases = {
+        "tokens": op("Gather", weights(4200, 128, low=-0.7, high=2.0), ints(1, 40, low=-4200, high=4200)),
+        "one": op("Gather", weights(5400, 100, low=-3.0, high=0.0), ints(1, high=5400)),
+        "summed": op("Add", op("Gather", weights(9000, 60), ints(2, 33, high=9000)), real(60)),
+        "small": op("Gather", weights(300, 128), ints(5, high=300)),
+    }
+    graph, faster, plain = both_ways(cases, "w8a16", soc)
+    assert op_types(graph).count("Gather") == 7
+    assert all(faster[name] > plain[name] - 0.1 for name in plain), (faster, plain)

@@ -27,6 +27,7 @@ from htpforge.qnn.lowering.speedups.shifts import leave_to_convolutions
 from htpforge.qnn.lowering.speedups.softmax import in_two_lines
 from htpforge.qnn.lowering.speedups.splice import rewritten
 from htpforge.qnn.lowering.speedups.stems import with_packed_pixels
+from htpforge.qnn.lowering.speedups.tables import byte_by_byte
 from htpforge.qnn.lowering.speedups.upsampling import stay_small
 from htpforge.qnn.lowering.values import Activation, Constant, Value
 from htpforge.qnn.lowering.wanted import shape_of, wanted_format
@@ -37,6 +38,7 @@ SPEEDUPS = [
     ("ElementWiseBinary", leave_to_convolutions),
     ("ElementWiseBinary", as_depthwise),
     ("ElementWiseSelect", without_row_minimum),
+    ("Gather", byte_by_byte),
     ("FullyConnected", one_for_each_part),
     ("Conv2d", with_packed_pixels),
     ("TransposeConv2d", stay_small),

@@ -5,7 +5,8 @@ That is no higher, so its weight is nothing all the same. The minimum of a row i
 
 import numpy as np
 
-from htpforge.qnn.graph import Node, Role
+from htpforge.model.encoding import Encoding
+from htpforge.qnn.graph import DataType, Node, Role
 from htpforge.qnn.lowering.ops.elementwise import BINARY
 from htpforge.qnn.lowering.speedups.splice import Splice, does, integers
 
@@ -27,15 +28,17 @@ def without_row_minimum(s: Splice, select: Node) -> None:
         return
     if s.tensors[x].shape != y.shape or least.shape[:-1] != y.shape[:-1]:
         return
-    (low, high), places = y.encoding.limits, s.tensors[condition]
+    places, grid, operation = s.tensors[condition], y.encoding, "Min"
+    low, high = grid.limits
+    if y.dtype is DataType.UFIXED_POINT_16 and (own := s.tensors[x].encoding):
+        # At 16 bits a Min is slow. A sum that falls under the encoding stops at its lowest value too.
+        grid, operation = Encoding.of("uint16", (own.range[1] - grid.range[0]) / (high - 256), high), "Add"
     if places.role is Role.CONSTANT:
         assert places.data is not None
-        limits, before = (
-            s.constant(f"{y.name}_limits", np.where(places.data, low, high), y.dtype, y.encoding),
-            [],
-        )
+        limits, before = s.constant(f"{y.name}_limits", np.where(places.data, low, high), y.dtype, grid), []
     else:
-        ends = [s.constant(f"{y.name}_end", np.array([end]), y.dtype, y.encoding) for end in (low, high)]
-        limits = s.like(y.name, "limits", shape=places.shape)
+        ends = [s.constant(f"{y.name}_end", np.array([end]), y.dtype, grid) for end in (low, high)]
+        limits = s.like(y.name, "limits", shape=places.shape, encoding=grid)
         before = [s.node(select, "ElementWiseSelect", [condition, *ends], limits)]
-    s.put(select, *before, s.node(select, "ElementWiseBinary", [x, limits], y.name, operation=BINARY["Min"]))
+    masked = s.node(select, "ElementWiseBinary", [x, limits], y.name, operation=BINARY[operation])
+    s.put(select, *before, masked)
