@@ -141,3 +141,27 @@ def test_a_large_16_bit_table_is_read_byte_by_byte_with_the_same_result(soc):
     graph, faster, plain = both_ways(cases, "w8a16", soc)
     assert op_types(graph).count("Gather") == 7
     assert all(faster[name] > plain[name] - 0.1 for name in plain), (faster, plain)
+
+
+@settings(max_examples=8)
+@given(
+    st.sampled_from(
+        [(7, 2, 3), (5, 2, 2), (6, 2, 2), (7, 4, 3), (5, 3, 1), (14, 14, 0), (16, 16, 0), (8, 4, 0)]
+    ),
+    st.tuples(st.integers(1, 2), st.integers(1, 4), st.integers(4, 12), st.integers(4, 12)),
+    st.sampled_from([8, 40, 64]),
+    st.sampled_from([[2, 2], [1, 2], [2, 1], [3, 3]]),
+    st.sampled_from(["SM8650", "SM8350", "SM8750"]),
+)
+def test_a_16_bit_stem_and_shortcut_need_no_stride(window, sizes, channels, strides, soc):
+    (size, stride, pad), (batch, depth, rows, columns) = window, sizes
+    picture, kernel = (
+        real(batch, depth, rows * stride, columns * stride),
+        weights(channels, depth, size, size),
+    )
+    x = op("Relu", op("Conv", picture, kernel, weights(channels), strides=[stride] * 2, pads=[pad] * 4))
+    main = op("Conv", x, weights(24, channels, 3, 3), strides=strides, pads=[1] * 4)
+    shortcut = op("Conv", x, weights(24, channels, 1, 1), weights(24), strides=strides)
+    graph, faster, plain = both_ways({"block": op("Add", main, shortcut)}, "w8a16", soc)
+    assert {"SpaceToDepth", "StridedSlice"} <= set(op_types(graph))
+    assert faster["block:0"] > max(plain["block:0"] - 0.1, 40)

@@ -67,7 +67,7 @@ class Draft:
         return graph
 
     def param(self, name: str, value: Any) -> Scalar | Tensor:
-        if isinstance(value, Scalar):
+        if isinstance(value, Scalar | Tensor):
             return value
         if type(value) in _SCALAR_TYPES:
             return Scalar(_SCALAR_TYPES[type(value)], value)

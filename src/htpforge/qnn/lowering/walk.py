@@ -27,6 +27,7 @@ from htpforge.qnn.lowering.speedups.shifts import leave_to_convolutions
 from htpforge.qnn.lowering.speedups.softmax import in_two_lines
 from htpforge.qnn.lowering.speedups.splice import rewritten
 from htpforge.qnn.lowering.speedups.stems import with_packed_pixels
+from htpforge.qnn.lowering.speedups.strides import on_blocks, thinned_first
 from htpforge.qnn.lowering.speedups.tables import byte_by_byte
 from htpforge.qnn.lowering.speedups.upsampling import stay_small
 from htpforge.qnn.lowering.values import Activation, Constant, Value
@@ -41,6 +42,8 @@ SPEEDUPS = [
     ("Gather", byte_by_byte),
     ("FullyConnected", one_for_each_part),
     ("Conv2d", with_packed_pixels),
+    ("Conv2d", on_blocks),
+    ("Conv2d", thinned_first),
     ("TransposeConv2d", stay_small),
     ("Softmax", in_two_lines),
 ]
