@@ -17,6 +17,11 @@ def test_random_graphs_are_right_or_refused_by_name(first):
     assert sum(found.startswith(hunt.RIGHT) for found in verdicts.values()) > hunt.BATCH / 2
 
 
+@pytest.mark.parametrize("seed", [5409, 6548, 6787, 6960, 6984, 7755])
+def test_graphs_that_htp_gets_wrong_as_they_stand_are_right(seed):
+    assert hunt.verdict([grow(seed, hunt.target_of(seed)[1])], seed).startswith(hunt.RIGHT)
+
+
 @pytest.mark.slow
 def test_the_generator_makes_every_lowered_op():
     made = {node.op_type for seed in range(1500) for node in grow(seed, "w8a16").nodes}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.lowering import ints, op, positive, real, weights
+from support.lowering import flags, ints, op, positive, real, weights
 from support.lowering_cases.common import IMAGE, image
 
 
@@ -40,6 +40,11 @@ def with_itself(function, x):
 
 def stacked(first, second):
     return op("Concat", op("Neg", real(1, 8, first, 16)), op("Neg", real(1, 8, second, 16)), axis=2)
+
+
+def batch_norm(x, channels):
+    gain, variance = (weights(channels, low=0.5, high=1.5) for _ in range(2))
+    return op("BatchNormalization", x, gain, weights(channels), weights(channels), variance)
 
 
 TRAPS = {
@@ -82,6 +87,29 @@ TRAPS = {
     "narrow 2x2 depthwise": op("Conv", real(1, 4, 6, 4), weights(4, 1, 2, 2), group=4, strides=[2, 2]),
     "two taps with a stride": op("Conv", real(1, 8, 6, 7), weights(8, 1, 2, 1), group=8, strides=[2, 1]),
     "first quarter of nine rows": part(op("Neg", real(1, 9, 16)), 2, 0, 4),
+    "choice after a sum of 8 rows": op("Where", flags(8, 9), op("Add", real(8, 9), real(8, 9)), real(8, 9)),
+    "choice after a sum of 16 rows": op("Trilu", op("Add", real(16, 5), 0.5)),
+    "clipped cosine": op("Clip", op("Cos", real(8, 40, low=-6.0, high=3.0)), -0.5, 0.3),
+    "clipped arctangent": op("Clip", op("Atan", real(8, 40, low=-6.0, high=3.0)), -0.5, 0.3),
+    "scatter that replaces all": op(
+        "Abs",
+        op(
+            "Where",
+            flags(1, 4, 1, 1),
+            op("ScatterElements", real(1, 4, 1, 1), np.zeros((1, 4, 1, 1), int), real(1, 4, 1, 1), axis=2),
+            op("GlobalMaxPool", real(1, 4, 3, 3)),
+        ),
+    ),
+    "batch norm over a seam": batch_norm(
+        op("Concat", *(batch_norm(real(1, 9, 7, 12), 9) for _ in range(2)), axis=2), 9
+    ),
+    "group norm after a shift of each column": op(
+        "GroupNormalization",
+        op("Add", real(1, 16, 2, 16), weights(16, low=0.0, high=3.0)),
+        weights(16, low=0.5, high=1.5),
+        weights(16),
+        num_groups=2,
+    ),
     "window over a single value": op("Conv", real(1, 1, 1), weights(1, 1, 3), weights(1), pads=[2, 2]),
     "layer on a single value": op("Gemm", real(1, 1), weights(1, 24), weights(24)),
     "rectified running sum": op("Relu", op("CumSum", real(8, 12), np.int64(1))),

@@ -1,5 +1,6 @@
 """Neighbouring ops that HTP's compiler rewrites together, wrongly. An op that changes nothing parts them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -148,8 +149,9 @@ def _normalized_with_a_constant(around: _Around, node: Node, name: str) -> bool:
 
 def _window_over_a_seam(around: _Around, node: Node, name: str) -> bool:
     """A join moves no data, and a window over the seam between two sets of rows reads past the first."""
-    is_convolution = node.type in LAYERS and node.type != "FullyConnected" and name == node.inputs[0]
-    return is_convolution and around.tensors[node.inputs[1]].shape[0] > 1 and _has_seam(around, name)
+    is_convolution = node.type in LAYERS and node.type != "FullyConnected"
+    is_harmed = node.type == "Batchnorm" or (is_convolution and around.tensors[node.inputs[1]].shape[0] > 1)
+    return is_harmed and name == node.inputs[0] and _has_seam(around, name)
 
 
 def _has_seam(around: _Around, name: str) -> bool:
@@ -168,6 +170,23 @@ def _strided_over_an_input(around: _Around, node: Node, name: str) -> bool:
     return around.tensors[name].shape[-1] > 32 and integers(node, "stride") == [2, 2]
 
 
+def _columns_taken_for_channels(around: _Around, node: Node, name: str) -> bool:
+    """Before a GroupNorm, a constant for each column is misread if there are as many as channels."""
+    maker = around.maker(name)
+    if node.type != "GroupNorm" or maker is None or maker.type != "ElementWiseBinary":
+        return False
+    operands, channels = [around.tensors[each] for each in maker.inputs], around.tensors[name].shape[-1]
+    return any(x.data is not None and x.data.size == channels != x.shape[-1] for x in operands)
+
+
+def _chosen_after_a_sum(around: _Around, node: Node, name: str) -> bool:
+    """At 16 bits, and with one line of 8 or 16 rows, it compiles and fails to run."""
+    maker, tensor = around.maker(name), around.tensors[name]
+    is_short = tensor.shape[-2:-1] in [(8,), (16,)] and math.prod(tensor.shape[:-2]) == 1
+    is_wide_sum = maker is not None and does(maker, "Add") and tensor.dtype is DataType.UFIXED_POINT_16
+    return node.type == "ElementWiseSelect" and is_wide_sum and is_short
+
+
 _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _cut_between_joins,
     _added_back,
@@ -182,17 +201,21 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _normalized_with_a_constant,
     _window_over_a_seam,
     _strided_over_an_input,
+    _columns_taken_for_channels,
+    _chosen_after_a_sum,
 ]
 """Each says whether a node must not read one of its inputs directly."""
 
 
-def _identity(tensor: Tensor) -> tuple[str, np.ndarray]:
+def _identity(tensor: Tensor, readers: list[Node]) -> tuple[str, np.ndarray]:
     """A binary op and a constant that leave the tensor as it is.
 
-    The compiler would see through the Max of a tensor and itself. At 16 bits, any Max is slow.
+    The compiler would see through the Max of a tensor and itself. At 16 bits, any Max is slow, so it is
+    kept for the readers whose trouble is a sum.
     """
     dtype = tensor.dtype.numpy
-    if tensor.dtype is DataType.UFIXED_POINT_16 and tensor.encoding:
+    sum_will_do = all(node.type not in ("ElementWiseSelect", "GroupNorm") for node in readers)
+    if tensor.dtype is DataType.UFIXED_POINT_16 and tensor.encoding and sum_will_do:
         return "Add", np.array([tensor.encoding.zero], dtype)
     return "Max", np.array([np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min], dtype)
 
@@ -208,7 +231,7 @@ def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
             if name not in copies:
                 copy = copies[name] = unique(f"{name}_apart")
                 graph.tensors[copy] = replace(tensor, name=copy, role=Role.INTERMEDIATE, source=None)
-                (operation, value), other = _identity(tensor), unique(f"{name}_neutral")
+                (operation, value), other = _identity(tensor, around.readers(name)), unique(f"{name}_neutral")
                 graph.tensors[other] = Tensor(
                     other, Role.CONSTANT, tensor.dtype, (1,), tensor.encoding, value
                 )

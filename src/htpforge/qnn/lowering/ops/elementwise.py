@@ -49,6 +49,8 @@ UNARY = {
     "Sin": 14,
     "Sqrt": 15,
 }
+_PEAKS = {"Atan": 1.58, "Cos": 1.01, "Sin": 1.01}
+"""At 16 bits these wrap round instead of saturating, so their outputs span all that they can give."""
 
 
 def number(value: float) -> Constant:
@@ -123,6 +125,8 @@ def unary(g: Builder, operation: str, x: Value, format: Format) -> Activation:
         return binary(g, "Min", binary(g, "Max", x, number(-1), format), number(1), format)
     if format == INT32 and operation != "Abs":
         raise Unsupported(f"HTP's {operation} takes no integers")
+    if format.is_fixed_16 and (peak := _PEAKS.get(operation)):
+        format = format.spanning(-peak, peak)
     return pointwise(g, "ElementWiseUnary", x, format, operation=UNARY[operation])
 
 

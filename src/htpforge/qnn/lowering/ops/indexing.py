@@ -74,6 +74,8 @@ def scatter_elements(
     format = g.result_format(x, updates)
     data, rows = (g.convert(part, format) if part.is_real else part for part in (x, updates))
     inputs = [data, _wrapped(g, indices, [x.shape[axis]]), rows]
+    if x.shape[axis] == 1 and updates.shape == x.shape:
+        return rows  # Every value is replaced. The compiler can crash on finding that out.
     axis, rank = axis % len(x.shape), len(x.shape)
     if rank <= MAX_RANK:
         return g.op("ScatterElements", inputs, in_order(range(rank)), format, axis=axis)

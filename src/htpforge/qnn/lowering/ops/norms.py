@@ -13,6 +13,8 @@ from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value, known
 from htpforge.qnn.lowering.weights import bias, second_factor
 
+_LEAST_RATIO = 2**-10
+
 
 @lowers("LayerNormalization", to="LayerNorm")
 def layer_norm(
@@ -93,8 +95,12 @@ def batch_norm(
     offset = known(shift, "bias") - known(mean, "mean") * gain
     gains, offsets = Constant(f"{g.step.name}_scale", gain), Constant(f"{g.step.name}_bias", offset)
     format = g.result_format(x)
-    if not format.is_fixed_16:
+    if not format.is_quantized:
         return _normalize(g, "Batchnorm", x, _image(x), gains, offsets)
+    if not format.is_fixed_16:  # v68 overflows if a product's step is a tiny share of the output's.
+        finest = _LEAST_RATIO * format.scale / (x := g.activation(x, format)).format.scale
+        grid = format.spanning(gain.min(), gain.max()).no_finer_than(finest)
+        return _normalize(g, "Batchnorm", x, _image(x), g.convert(gains, grid), offsets)
     low, high = format.bounds
     column = [len(gain), *[1] * (len(x.shape) - 2)]
     scaled = binary(
