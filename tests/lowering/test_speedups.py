@@ -133,10 +133,10 @@ def test_any_narrow_stem_runs_on_packed_pixels(channels, window, strides, inner,
 @pytest.mark.parametrize("soc", ["SM8350", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850"])
 def test_a_large_16_bit_table_is_read_byte_by_byte_with_the_same_result(soc):
     cases = {
-        "tokens": op("Gather", weights(4200, 128, low=-0.7, high=2.0), ints(1, 40, low=-4200, high=4200)),
-        "one": op("Gather", weights(5400, 100, low=-3.0, high=0.0), ints(1, high=5400)),
-        "summed": op("Add", op("Gather", weights(9000, 60), ints(2, 33, high=9000)), real(60)),
-        "small": op("Gather", weights(300, 128), ints(5, high=300)),
+        "tokens": op("Gather", weights(4200, 128, low=-0.7, high=2.0), ints(1, 40, low=-4200, high=4199)),
+        "one": op("Gather", weights(5400, 100, low=-3.0, high=0.0), ints(1, high=5399)),
+        "summed": op("Add", op("Gather", weights(9000, 60), ints(2, 33, high=8999)), real(60)),
+        "small": op("Gather", weights(300, 128), ints(5, high=299)),
     }
     graph, faster, plain = both_ways(cases, "w8a16", soc)
     assert op_types(graph).count("Gather") == 7

@@ -47,6 +47,15 @@ def batch_norm(x, channels):
     return op("BatchNormalization", x, gain, weights(channels), weights(channels), variance)
 
 
+def seam():
+    return op("Concat", real(1, 18, 7, 16), real(1, 18, 19, 16), axis=2)
+
+
+def shortcut(x, channels):
+    main = op("Conv", x, weights(8, channels, 3, 3), strides=[2, 2], pads=[1] * 4)
+    return op("Add", main, op("Conv", x, weights(8, channels, 1, 1), strides=[2, 2]))
+
+
 TRAPS = {
     "rows into squares": squares(),
     "swish over tiles": with_itself(
@@ -109,6 +118,14 @@ TRAPS = {
         weights(16, low=0.5, high=1.5),
         weights(16),
         num_groups=2,
+    ),
+    "rows of 288 values": op("Gather", real(14, 288), ints(40, high=13)),
+    "row stood on end": op("Transpose", op("Conv", real(1, 8, 33), weights(1, 8, 3)), perm=[2, 0, 1]),
+    "wide window over a seam": op("Conv", seam(), weights(6, 18, 1, 3)),
+    "stride over a seam": op("Conv", seam(), weights(6, 18, 1, 1), strides=[2, 2]),
+    "shortcut over a seam": shortcut(seam(), 18),
+    "even pool with padding": op(
+        "MaxPool", real(1, 8, 9, 9), kernel_shape=[2, 2], pads=[1] * 4, strides=[2, 2]
     ),
     "window over a single value": op("Conv", real(1, 1, 1), weights(1, 1, 3), weights(1), pads=[2, 2]),
     "layer on a single value": op("Gemm", real(1, 1), weights(1, 24), weights(24)),

@@ -89,9 +89,11 @@ def _padded_then_transposed(around: _Around, node: Node, name: str) -> bool:
 
 
 def _shifted_after_a_transposed(around: _Around, node: Node, name: str) -> bool:
-    """The compiler folds a constant for each channel into the bias, at the wrong scale."""
+    """The compiler takes a value for each channel for a bias: at the wrong scale, or on v68 not at all."""
     others = [around.tensors[other] for other in node.inputs if other != name]
-    is_shift = does(node, "Add") and any(x.data is not None and x.data.size > 1 for x in others)
+    is_shift = does(node, "Add") and any(
+        (size := math.prod(x.shape)) > 1 and (x.data is not None or size == x.shape[-1]) for x in others
+    )
     return is_shift and around.made_by(name) == "TransposeConv2d"
 
 
@@ -150,8 +152,12 @@ def _normalized_with_a_constant(around: _Around, node: Node, name: str) -> bool:
 def _window_over_a_seam(around: _Around, node: Node, name: str) -> bool:
     """A join moves no data, and a window over the seam between two sets of rows reads past the first."""
     is_convolution = node.type in LAYERS and node.type != "FullyConnected"
-    is_harmed = node.type == "Batchnorm" or (is_convolution and around.tensors[node.inputs[1]].shape[0] > 1)
-    return is_harmed and name == node.inputs[0] and _has_seam(around, name)
+    has_window = is_convolution and (
+        around.tensors[node.inputs[1]].shape[:2] != (1, 1)
+        or max(integers(node, "stride")) > 1
+        or around.made_by(name) == "StridedSlice"
+    )
+    return (has_window or node.type == "Batchnorm") and name == node.inputs[0] and _has_seam(around, name)
 
 
 def _has_seam(around: _Around, name: str) -> bool:
@@ -179,6 +185,15 @@ def _columns_taken_for_channels(around: _Around, node: Node, name: str) -> bool:
     return any(x.data is not None and x.data.size == channels != x.shape[-1] for x in operands)
 
 
+def _stood_on_end(around: _Around, node: Node, name: str) -> bool:
+    """A convolution's one line of one channel is mixed up if a Reshape turns a row into a column, or back."""
+    before, after = around.tensors[name].shape, around.tensors[node.outputs[0]].shape
+    if node.type != "Reshape" or around.made_by(name) not in LAYERS or len(before) != 4:
+        return False
+    is_line = before[3] == 1 < max(before) and 1 in before[1:3]
+    return is_line and after[-1] == 1 and (1, 1, *after)[-3:] != before[1:]
+
+
 def _chosen_after_a_sum(around: _Around, node: Node, name: str) -> bool:
     """At 16 bits, and with one line of 8 or 16 rows, it compiles and fails to run."""
     maker, tensor = around.maker(name), around.tensors[name]
@@ -203,6 +218,7 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _strided_over_an_input,
     _columns_taken_for_channels,
     _chosen_after_a_sum,
+    _stood_on_end,
 ]
 """Each says whether a node must not read one of its inputs directly."""
 
@@ -220,6 +236,28 @@ def _identity(tensor: Tensor, readers: list[Node]) -> tuple[str, np.ndarray]:
     return "Max", np.array([np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min], dtype)
 
 
+def _barrier(
+    graph: Graph, tensor: Tensor, readers: list[Node], origin: str, unique: Callable[[str], str]
+) -> list[Node]:
+    """Its tensors are added to the graph. A binary op takes at most four axes."""
+    nodes: list[Node] = []
+
+    def then(type: str, shape: tuple[int, ...], *others: str, **params: Scalar) -> None:
+        source, copy = nodes[-1].outputs[0] if nodes else tensor.name, unique(f"{tensor.name}_apart")
+        graph.tensors[copy] = replace(tensor, name=copy, shape=shape, role=Role.INTERMEDIATE, source=None)
+        nodes.append(Node(unique(f"{copy}_op"), type, [source, *others], [copy], {**params}, origin))
+
+    (operation, value), other = _identity(tensor, readers), unique(f"{tensor.name}_neutral")
+    graph.tensors[other] = Tensor(other, Role.CONSTANT, tensor.dtype, (1,), tensor.encoding, value)
+    shape = tensor.shape if len(tensor.shape) <= 4 else (math.prod(tensor.shape[:-3]), *tensor.shape[-3:])
+    if shape != tensor.shape:
+        then("Reshape", shape)
+    then("ElementWiseBinary", shape, other, operation=Scalar(DataType.UINT_32, BINARY[operation]))
+    if shape != tensor.shape:
+        then("Reshape", tensor.shape)
+    return nodes
+
+
 def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
     around, nodes, copies = _Around(graph), [], dict[str, str]()
     for node in graph.nodes:
@@ -229,15 +267,8 @@ def with_barriers(graph: Graph, unique: Callable[[str], str]) -> Graph:
             if tensor.dtype is DataType.BOOL_8 or not any(rule(around, node, name) for rule in _RULES):
                 continue
             if name not in copies:
-                copy = copies[name] = unique(f"{name}_apart")
-                graph.tensors[copy] = replace(tensor, name=copy, role=Role.INTERMEDIATE, source=None)
-                (operation, value), other = _identity(tensor, around.readers(name)), unique(f"{name}_neutral")
-                graph.tensors[other] = Tensor(
-                    other, Role.CONSTANT, tensor.dtype, (1,), tensor.encoding, value
-                )
-                params = {"operation": Scalar(DataType.UINT_32, BINARY[operation])}
-                operands, op = [name, other], unique(f"{copy}_op")
-                nodes.append(Node(op, "ElementWiseBinary", operands, [copy], {**params}, node.origin))
+                nodes += _barrier(graph, tensor, around.readers(name), node.origin, unique)
+                copies[name] = nodes[-1].outputs[0]
             inputs[index] = copies[name]
         nodes.append(replace(node, inputs=inputs))
     return Graph(graph.name, graph.tensors, nodes)

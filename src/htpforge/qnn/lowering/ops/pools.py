@@ -7,18 +7,18 @@ import numpy as np
 
 from htpforge.model.encoding import Encoding
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import Unsupported
+from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
 from htpforge.qnn.lowering.ops.conv import depthwise
 from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.ops.reductions import reduced
-from htpforge.qnn.lowering.ops.shapes import cut
+from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
 
 
-@lowers("MaxPool", to="PoolMax2d")
+@lowers("MaxPool", to="PoolMax2d Gather")
 def max_pool(
     g: Builder,
     x: Value,
@@ -43,7 +43,11 @@ def max_pool(
     window = replace(
         window, strides=[1 if k == 1 else s for k, s in zip(window.kernel, window.strides, strict=True)]
     )
-    params = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": _pads(g, x, window)}
+    rows, columns = _pads(g, x, window)
+    if format == FP16 and columns[0] and window.kernel[1] % 2 == 0:
+        # HTP would misplace such a window. Copies of the edge change no maximum.
+        x, columns = padded(g, x, {len(x.shape) - 1: columns}, "edge"), (0, 0)
+    params = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": [rows, columns]}
     return g.op("PoolMax2d", [x], channel_last(len(x.shape)), format, g.shape, **params)
 
 

@@ -20,7 +20,8 @@ Amounts = dict[int, tuple[int, int]]
 """The padding before and after, by axis."""
 
 MISGATHERED_ROW_BYTES = (8, 16, 32)
-"""HTP's quantized Gather is wrong for many rows of these sizes, so they are lengthened by one for it."""
+"""HTP's quantized Gather is wrong for many rows of these sizes, so they are lengthened by one for it.
+Unless the table is constant, the same goes for rows that are longer by a multiple of 256 bytes."""
 
 PAD_SCHEMES = {"constant": 0, "reflect": 2}
 
@@ -217,7 +218,9 @@ def look_up(g: Builder, x: Activation, indices: Value, axis: int) -> Value:
     layout = (before, (axis,), after) if prod(x.shape[other] for other in before) > 1 else ((axis,), after)
     table: Value = Activation.of(g.place(x, layout))
     last, width = len(layout) - 1, table.shape[-1]
-    if x.format.is_quantized and count >= 32 and width * x.format.bits // 8 in MISGATHERED_ROW_BYTES:
+    size = width * x.format.bits // 8
+    size = size % 256 if x.tensor.data is None else size
+    if x.format.is_quantized and count >= 32 and size in MISGATHERED_ROW_BYTES:
         table = _bordered(g, table, last, (0, 1), 0, x.format)
     inputs = [g.dense(table), g.dense(indices.reshaped([count]))]
     stored = (*table.shape[:-2], count, table.shape[-1])
