@@ -182,6 +182,11 @@ def test_the_check_gives_token_ids_that_reach_the_whole_table():
     assert check.compare(one, other).tensor == "y"
 
 
+def test_the_check_takes_a_table_that_is_also_an_output():
+    result = simplify(model("float[9,4] x, int64[5] ids", "t = Neg(x) y = Gather(t, ids)", outputs="t, y"))
+    assert ops(result) == ["Neg", "Gather"]
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_model_that_amplifies_rounding_errors_passes_the_check():
     lines = [f"p{i} = MatMul(x{i}, w) m{i} = Mul(p{i}, a) x{i + 1} = Sin(m{i})" for i in range(12)]

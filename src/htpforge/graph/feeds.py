@@ -14,9 +14,8 @@ def make_feed(model: onnx.ModelProto, flags: Collection[str], trial: int, tame: 
     """Inputs for a static model. `tame` ones are small and positive, for models that take no others."""
     rng = np.random.default_rng(trial)
     graph = model.graph
-    shapes = {
-        v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in [*graph.input, *graph.value_info]
-    }
+    infos = *graph.input, *graph.value_info, *graph.output
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in infos}
     shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
     length = min((shapes[v.name][-1] for v in graph.input if len(shapes[v.name]) > 1), default=1)
     feed = {}
@@ -55,6 +54,8 @@ def _table_rows(graph: onnx.GraphProto, name: str, shapes: dict[str, list[int]])
     for node in graph.node:
         if node.op_type in _KEEPS_VALUES and node.input[0] in aliases:
             aliases.update(node.output)
+        elif not (node.input and shapes.get(node.input[0])):
+            continue
         elif node.op_type in ("Gather", "GatherElements", "ScatterElements") and node.input[1] in aliases:
             axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
             rows.append(shapes[node.input[0]][axis])

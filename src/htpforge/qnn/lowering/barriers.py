@@ -170,10 +170,10 @@ def _has_seam(around: _Around, name: str) -> bool:
 
 
 def _strided_over_an_input(around: _Around, node: Node, name: str) -> bool:
-    """With over 32 channels it compiles, and at some heights fails to run."""
+    """With over 16 channels it compiles, and at some heights is wrong or fails to run."""
     if node.type != "Conv2d" or name != node.inputs[0] or around.maker(name):
         return False
-    return around.tensors[name].shape[-1] > 32 and integers(node, "stride") == [2, 2]
+    return around.tensors[name].shape[-1] > 16 and integers(node, "stride") == [2, 2]
 
 
 def _columns_taken_for_channels(around: _Around, node: Node, name: str) -> bool:

@@ -199,7 +199,8 @@ def prelu(g: Builder, x: Value, slope: Value) -> Value:
 @lowers("Softmax", "LogSoftmax", to="*")
 def softmax(g: Builder, x: Value, *, axis: int = -1) -> Value:
     format = g.result_format(x)
-    format = format.with_bits(16) if g.step.op == "LogSoftmax" else format  # At 8 bits it can wrap round.
+    if g.step.op == "LogSoftmax":  # At 8 bits it can wrap round, and so it does on a finer step.
+        format = format.with_bits(16).no_finer_than(2**-15)
     x = _coarse(g, x, format, 2**-16 if format.is_fixed_16 else 2**-12)
     layout = arrange([x], last=[axis % len(x.shape)])
     return g.op(g.step.op, [x], layout, format, axis=len(layout) - 1)
