@@ -42,7 +42,7 @@ class Ahead:
         import htpforge.stages
 
         for folder in (*htpforge.__path__, *htpforge.schemas.__path__, *htpforge.stages.__path__):
-            files = (str(file) for file in Path(folder).rglob("*") if file.suffix != ".pyc")
+            files = (str(file) for file in Path(folder).rglob("*") if "__pycache__" not in file.parts)
             self._signatures |= {file: settled_signature(file) for file in files}
         for number, stage in enumerate(stages):
             yield from needed_soon(["onnx"]) if number == 1 else ()

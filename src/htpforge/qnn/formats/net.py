@@ -56,12 +56,18 @@ def net_json(graph: Graph) -> bytes:
         "htpforge": {"version": VERSION, "graph_name": graph.name},
     }
 
-    def lines(entries: Json) -> bytes:  # orjson is ten times as quick with a scale for each channel.
-        return b",\n".join(b" " * 6 + b": ".join(map(orjson.dumps, pair)) for pair in entries.items())
+    def lines(entries: Json) -> bytes:
+        return b",\n".join(b" " * 6 + b": ".join(map(_in_ascii, pair)) for pair in entries.items())
 
     frame = b'{\n%s,\n  "graph": {\n    "tensors": {\n%s\n    },\n    "nodes": {\n%s\n    }\n  }\n}\n'
     top = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in head.items()).encode()
     return frame % (top, lines(dict(sorted(tensors.items()))), lines(nodes))
+
+
+def _in_ascii(value: Any) -> bytes:
+    """orjson is far quicker with a scale for each channel, but it cannot escape a name."""
+    text = orjson.dumps(value)
+    return text if text.isascii() else json.dumps(value).encode()
 
 
 def read_net(path: Path) -> tuple[Graph, dict[str, str]]:
