@@ -38,6 +38,9 @@ def _node_tests() -> list[str]:
         "`recipe: fast`, with its weights and axes as constants, and calibrated on its own input.",
         "`python benchmarks/node_tests.py --save docs/node-tests.json` runs them.",
         "",
+        "Those that fall short test values that rounding destroys: ties, a variance of zero, and a logarithm",
+        "beside its pole. On the 3-D pool, the binary follows ONNX Runtime, which differs from the test.",
+        "",
         *rows,
     ]
 
