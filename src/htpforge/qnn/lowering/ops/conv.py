@@ -22,7 +22,7 @@ LARGEST_WIDE_WINDOW = 8
 """Over a larger one, HTP's sums with 16-bit weights can be wrong, unless it spans only two strides."""
 
 
-@lowers("Conv", to="Conv2d DepthWiseConv2d Conv3d Pad")
+@lowers("Conv", to="Conv2d DepthWiseConv2d Conv3d Pad SpaceToDepth")
 def conv(
     g: Builder,
     x: Value,
