@@ -19,6 +19,7 @@ from htpforge.quant.improve import smoothing
 from htpforge.quant.improve.equalize import Prepared, equalize
 from htpforge.quant.measure.cost import added_bytes
 from htpforge.quant.measure.diagnose import layer_errors
+from htpforge.quant.measure.output_error import leads_by_one_sample, typical_share
 from htpforge.quant.search import recipes
 from htpforge.quant.search.validation import ValidationScore
 from support.models import noise
@@ -103,6 +104,21 @@ def test_the_plain_result_wins_when_fitting_does_harm(tmp_path, monkeypatch):
 
     monkeypatch.setattr(recipes, "correct", harmful)
     assert min(both_recipes(block(), tmp_path, "w8a16")) > 30
+
+
+def energies(decibels):
+    return np.array([[[1], [10 ** (-each / 10)]] for each in decibels])
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.floats(20, 40), min_size=3, max_size=16), st.data())
+def test_one_touchy_sample_makes_no_lead(levels, data):
+    plain = np.array(levels)
+    fitted = plain + 6
+    fitted[data.draw(st.integers(0, len(plain) - 1))] = -10
+    assert typical_share(energies(plain)) < typical_share(energies(fitted))
+    assert leads_by_one_sample(energies(plain), energies(fitted))
+    assert not leads_by_one_sample(energies(plain), energies(plain - 3))
 
 
 @pytest.mark.parametrize("count", [1, 5])

@@ -62,3 +62,11 @@ def typical_share(energies: np.ndarray) -> float:
     """
     signal, noise = energies[:, 0].mean(0), np.square(np.sqrt(energies[:, 1]).mean(0))
     return float(np.nan_to_num(noise / (signal + 1e-30), nan=1e30, posinf=1e30).max(initial=1e-30))
+
+
+def leads_by_one_sample(leader: np.ndarray, other: np.ndarray) -> bool:
+    """Whether the other would be ahead but for one sample. Of two samples, neither is the odd one."""
+    return len(leader) > 2 and any(
+        typical_share(np.delete(other, index, 0)) < typical_share(np.delete(leader, index, 0))
+        for index in range(len(leader))
+    )

@@ -21,7 +21,7 @@ from htpforge.quant.improve.equalize import Prepared, equalize
 from htpforge.quant.improve.outliers import spiky_blocks, with_branches
 from htpforge.quant.improve.smoothing import dense_layers, evened, smoothed
 from htpforge.quant.improve.trunk import attention, cut_outputs, find_trunk, narrowed, tapped, widened
-from htpforge.quant.measure.output_error import OutputError, typical_share
+from htpforge.quant.measure.output_error import OutputError, leads_by_one_sample, typical_share
 from htpforge.quant.measure.parts import Parts, find_parts, joining_nodes
 from htpforge.quant.measure.sensitivity import noise_of
 from htpforge.quant.measure.simulate import simulated
@@ -122,7 +122,7 @@ class Calibrator:
         simple = Quantized.fast(with_room_for_shifts(with_headroom(plain)))
         simple = replace(simple, net=with_biases_of_htp(simple.net, plain.scheme, simple.grids))
         candidates = {"min-max": simple, "fitted": Quantized(prepared, *fitted)}
-        return candidates[self._best(candidates, self.spare.spread(CHECKING_SAMPLES))]
+        return candidates[self._best(candidates, self.spare.spread(CHECKING_SAMPLES), is_wary=True)]
 
     def _for_8_bits(self, plain: Prepared, may_open: bool) -> Prepared:
         """Equalise the channels and fit the ranges, as far as that helps."""
@@ -187,8 +187,11 @@ class Calibrator:
         ranked = sorted(noise, key=lambda name: -noise[name])[: math.ceil(OPENED_SHARE * len(net.nodes))]
         return [name for name in ranked if noise[name] > 1e-3 * sum(noise.values())]
 
-    def _best(self, candidates: Mapping[str, Quantized], samples: Split) -> str:
-        """The last candidate is the best as a rule, so another has to beat it by more than luck would."""
+    def _best(self, candidates: Mapping[str, Quantized], samples: Split, *, is_wary: bool = False) -> str:
+        """The last candidate is the best as a rule, so another has to beat it by more than luck would.
+
+        With `is_wary`, its lead must not rest on one sample either.
+        """
         error = OutputError(self.net, self.parts)
         exact = CpuSession(error.view(self.net))
         runs = [CpuSession(simulated(error.view(each.net), each.grids)) for each in candidates.values()]
@@ -197,11 +200,13 @@ class Calibrator:
             expected = exact(feed)
             energies.append([error.energies(expected, run(feed)) for run in runs])
             self.progress("comparing candidates", number, len(samples))
-        by_candidate = zip(candidates, np.swapaxes(energies, 0, 1), strict=True)
-        scores = {name: decibels(1, typical_share(each)) for name, each in by_candidate}
+        found = dict(zip(candidates, np.swapaxes(energies, 0, 1), strict=True))
+        scores = {name: decibels(1, typical_share(each)) for name, each in found.items()}
         usual, lead = list(scores)[-1], LUCK_DB / math.sqrt(len(samples))
         best = max(scores, key=lambda name: scores[name] + lead * (name == usual))
         listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
+        if is_wary and best != usual and leads_by_one_sample(found[best], found[usual]):
+            best, listed = usual, f"{listed}, but one sample makes that lead"
         print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")
         return best
 
