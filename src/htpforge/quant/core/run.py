@@ -41,8 +41,14 @@ class CpuSession:
 
 
 def _is_one_depthwise_layer(net: StaticModel) -> bool:
-    """There is nothing to fuse it with, and ONNX Runtime's own layout is four times as fast."""
-    return len(net.nodes) == 1 and net.nodes[0].op == "Conv" and net.nodes[0].attributes.get("group", 1) > 1
+    """There is nothing to fuse it with, and ONNX Runtime's own layout is four times as fast.
+
+    In that layout, any other convolution would add up its channels in an order that depends on the CPU.
+    """
+    if len(net.nodes) != 1 or (node := net.nodes[0]).op != "Conv":
+        return False
+    weights, groups = net.constants.get(node.inputs[1]), node.attributes.get("group", 1)
+    return weights is not None and groups > 1 and weights.shape[:2] == (groups, 1)
 
 
 class Walker:
