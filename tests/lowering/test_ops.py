@@ -46,6 +46,15 @@ def test_layers_with_16_bit_weights_agree_with_onnx_runtime(family):
     check({name: case for name, case in FAMILIES[family].items() if name != "3-d"}, "w16a16")
 
 
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+def test_oblong_depthwise_windows_with_a_stride_compile_between_transposes(precision):
+    cases = {
+        str(taps): op("Conv", real(1, 8, 16, 16), weights(8, 1, *taps), group=8, strides=[2, 2])
+        for taps in [(3, 1), (1, 5), (3, 7)]
+    }
+    check(cases, precision, "source")
+
+
 def test_a_window_too_large_for_16_bit_weights_gets_8():
     image = real(1, 16, 12, 24, low=0.0)
     cases = {

@@ -100,6 +100,19 @@ TRAPS = {
     "choice after a sum of 16 rows": op("Trilu", op("Add", real(16, 5), 0.5)),
     "clipped cosine": op("Clip", op("Cos", real(8, 40, low=-6.0, high=3.0)), -0.5, 0.3),
     "clipped arctangent": op("Clip", op("Atan", real(8, 40, low=-6.0, high=3.0)), -0.5, 0.3),
+    "clipped running sum": op("Clip", op("CumSum", real(12, 7), np.array(1)), 0.1),
+    "clipped sum of those before": op("Clip", op("CumSum", real(12, 7), np.array(1), exclusive=1), 0.1),
+    "least of a group norm": op(
+        "ReduceMin", op("GroupNormalization", real(2, 32, 4, 4), weights(32), weights(32), num_groups=4), [1]
+    ),
+    "window after a depthwise transposed": op(
+        "Conv",
+        op(
+            "ConvTranspose", real(1, 4, 8, 8), weights(4, 2, 3, 3), group=4, strides=[2, 2], pads=[0, 1, 0, 1]
+        ),
+        weights(8, 1, 3, 3),
+        group=8,
+    ),
     "scatter that replaces all": op(
         "Abs",
         op(

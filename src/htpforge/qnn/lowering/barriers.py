@@ -33,6 +33,11 @@ class _Around:
             name = node.inputs[0]
         return node
 
+    def maker_before_relus(self, name: str) -> Node | None:
+        while (node := self.maker(name)) and _is_relu(node):
+            name = node.inputs[0]
+        return node
+
     def origin(self, name: str) -> str:
         while (node := self._makers.get(name)) and node.type in ("Reshape", *_RECODINGS):
             name = node.inputs[0]
@@ -53,9 +58,7 @@ class _Around:
 
 def _cut_between_joins(around: _Around, node: Node, name: str) -> bool:
     """As in a roll over two axes. The compiler mixes up the parts, fails, or writes over other tensors."""
-    maker = around.maker(name)
-    while maker and _is_relu(maker):
-        maker = around.maker(maker.inputs[0])
+    maker = around.maker_before_relus(name)
     is_joined = maker is not None and maker.type in ("Concat", "Pad")
     return node.type in _CUTS and is_joined and "Concat" in around.read_by(node, _CUTS)
 
@@ -97,11 +100,25 @@ def _shifted_after_a_transposed(around: _Around, node: Node, name: str) -> bool:
     return is_shift and around.made_by(name) == "TransposeConv2d"
 
 
+def _layer_after_a_depthwise_transposed(around: _Around, node: Node, name: str) -> bool:
+    """With some paddings of the first, the second is wrong."""
+    maker = around.maker_before_relus(name)
+    if maker is None or maker.type != "TransposeConv2d" or name != node.inputs[0]:
+        return False
+    is_depthwise = integers(maker, "group") == around.tensors[maker.inputs[0]].shape[-1] > 1
+    return is_depthwise and (node.type in LAYERS or node.type.startswith("Pool"))
+
+
+def _extreme_after(around: _Around, node: Node, name: str) -> bool:
+    """The compiler merges these with the op before, and then finds no kernel."""
+    if node.type == "ReduceMin":
+        return around.made_by(name) == "GroupNorm" and around.tensors[name].dtype is DataType.FLOAT_16
+    return does(node, "Max", "Min") and around.made_by(name) == "CumulativeSum"
+
+
 def _rows_into_squares(around: _Around, node: Node, name: str) -> bool:
     """At rank 5, if the last two sizes are equal, the compiler mixes up a layer's rows and columns."""
-    shape, maker = around.tensors[node.outputs[0]].shape, around.maker(name)
-    while maker and _is_relu(maker):
-        maker = around.maker(maker.inputs[0])
+    shape, maker = around.tensors[node.outputs[0]].shape, around.maker_before_relus(name)
     is_product = maker is not None and maker.type in ("FullyConnected", "MatMul")
     return node.type == "Reshape" and len(shape) == 5 and shape[3] == shape[4] and is_product
 
@@ -219,6 +236,8 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _columns_taken_for_channels,
     _chosen_after_a_sum,
     _stood_on_end,
+    _layer_after_a_depthwise_transposed,
+    _extreme_after,
 ]
 """Each says whether a node must not read one of its inputs directly."""
 

@@ -36,7 +36,8 @@ def wanted_format(model: StaticModel, name: str) -> Format:
     if readers and all(node.op == QUANTIZE for node in readers):
         first = max((quantized_by(model, node) for node in readers), key=lambda format: format.bits)
         clamp = model.only_reader(rounded := past_rounding(model, name))
-        if clamp and clamp.op in CLAMPS and clamp.inputs[0] == rounded:
+        is_running_sum = name in model.producer and model.producer[name].op == "CumSum"  # It needs its range.
+        if clamp and clamp.op in CLAMPS and clamp.inputs[0] == rounded and not is_running_sum:
             later = wanted_format(model, clamp.outputs[0])
             if later.dtype is first.dtype and _within(later, first):
                 return later

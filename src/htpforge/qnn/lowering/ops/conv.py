@@ -102,6 +102,15 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         kernel, window = _grown(kernel, replace(window, dilations=[1, 1]), 3, before=1)
     if is_strided and 2 in window.kernel and max(window.kernel) <= 3 and isinstance(kernel, Constant):
         kernel, window = _grown(kernel, window, 3)  # HTP may find no kernel for two taps, or a wrong one.
+    if (
+        window.strides == [2, 2]
+        and len(set(window.kernel)) > 1
+        and not is_large
+        and isinstance(kernel, Constant)
+    ):
+        kernel, window = _grown(
+            kernel, window, max(window.kernel)
+        )  # Beside a Transpose, only squares compile.
     if is_large:
         kernel, window = _dilated(kernel, window.dilations), replace(window, dilations=[1, 1])
     is_lopsided = max(window.strides) > 2 and len(set(window.strides)) > 1  # HTP may find no kernel for it.
