@@ -113,7 +113,7 @@ def _extreme_after(around: _Around, node: Node, name: str) -> bool:
     """The compiler merges these with the op before, and then finds no kernel."""
     if node.type == "ReduceMin":
         return around.made_by(name) == "GroupNorm" and around.tensors[name].dtype is DataType.FLOAT_16
-    return does(node, "Max", "Min") and around.made_by(name) == "CumulativeSum"
+    return does(node, "Max", "Min") and around.made_by(name, _RECODINGS) == "CumulativeSum"
 
 
 def _rows_into_squares(around: _Around, node: Node, name: str) -> bool:
