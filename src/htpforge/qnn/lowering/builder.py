@@ -143,9 +143,10 @@ class Builder:
             and x.format.bits == 8
         ):
             # HTP cannot widen an input on its way to a convolution, unless another op has read it first.
+            lowest = x.format.store(np.array(x.format.bounds[:1]))
+            inputs = [x.tensor, self.draft.constant("lowest", lowest, x.format.dtype, x.format.encoding)]
             x = Activation(
-                self.node("ElementWiseBinary", [x.tensor] * 2, x.tensor.shape, x.format, operation=MAX),
-                x.view,
+                self.node("ElementWiseBinary", inputs, x.tensor.shape, x.format, operation=MAX), x.view
             )
         type = "Dequantize" if format == FP16 else "Quantize" if x.format == FP16 else "Convert"
         return Activation(self._derive(type, x.tensor, x.tensor.shape, format), x.view)
