@@ -113,6 +113,13 @@ TRAPS = {
         weights(8, 1, 3, 3),
         group=8,
     ),
+    "shifted left factor": op("MatMul", op("Add", positive(1, 24, 40), 1.5), real(1, 40, 8)),
+    "shifted and scaled before a layer": op(
+        "MatMul", op("Mul", op("Add", positive(1, 24, 40), 1.5), 0.5), weights(40, 8)
+    ),
+    "three sets of blocks": op(
+        "Concat", *(op("DepthToSpace", real(1, 16, 7, 16), blocksize=2) for _ in range(3)), axis=1
+    ),
     "scatter that replaces all": op(
         "Abs",
         op(

@@ -116,6 +116,32 @@ def _extreme_after(around: _Around, node: Node, name: str) -> bool:
     return does(node, "Max", "Min") and around.made_by(name, _RECODINGS) == "CumulativeSum"
 
 
+def _shifted_before_a_product(around: _Around, node: Node, name: str) -> bool:
+    """At 8 bits, the compiler loses a number that is added to the left factor, also before a scaling."""
+    maker = around.maker(name)
+    if maker is None or node.type == "Reshape" or around.tensors[name].dtype.bits != 8:
+        return False
+    return does(maker, "Add", "Sub") and _has_a_number(around, maker) and _multiplies(around, node, name)
+
+
+def _has_a_number(around: _Around, node: Node) -> bool:
+    return any((data := around.tensors[name].data) is not None and data.size == 1 for name in node.inputs)
+
+
+def _multiplies(around: _Around, node: Node, name: str) -> bool:
+    """Whether the node takes the tensor as a left factor, or passes it on to one that does."""
+    if node.type == "Reshape" or _is_relu(node) or (does(node, "Mul", "Div") and _has_a_number(around, node)):
+        return any(_multiplies(around, reader, node.outputs[0]) for reader in around.readers(node.outputs[0]))
+    return node.type in ("MatMul", "FullyConnected") and name == node.inputs[0]
+
+
+def _blocks_joined(around: _Around, node: Node, name: str) -> bool:
+    """In fp16, the compiler makes one op of several DepthToSpace ops, and can mix up their channels."""
+    is_join = node.type == "Concat" and len(node.inputs) > 2
+    is_half = around.tensors[name].dtype is DataType.FLOAT_16
+    return is_join and is_half and all(around.made_by(part) == "DepthToSpace" for part in node.inputs)
+
+
 def _rows_into_squares(around: _Around, node: Node, name: str) -> bool:
     """At rank 5, if the last two sizes are equal, the compiler mixes up a layer's rows and columns."""
     shape, maker = around.tensors[node.outputs[0]].shape, around.maker_before_relus(name)
@@ -238,6 +264,8 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _stood_on_end,
     _layer_after_a_depthwise_transposed,
     _extreme_after,
+    _shifted_before_a_product,
+    _blocks_joined,
 ]
 """Each says whether a node must not read one of its inputs directly."""
 
