@@ -107,11 +107,18 @@ TRAPS = {
     ),
     "window after a depthwise transposed": op(
         "Conv",
-        op(
-            "ConvTranspose", real(1, 4, 8, 8), weights(4, 2, 3, 3), group=4, strides=[2, 2], pads=[0, 1, 0, 1]
-        ),
-        weights(8, 1, 3, 3),
-        group=8,
+        op("ConvTranspose", real(1, 8, 8, 8), weights(8, 2, 3, 3), group=8, strides=[2, 2], pads=[1] * 4),
+        weights(16, 1, 3, 3),
+        group=16,
+    ),
+    "transposed on four channels": op(
+        "ConvTranspose", real(1, 4, 8, 12), weights(4, 1, 5, 5), group=4, strides=[2, 2]
+    ),
+    "rectified logits": op(
+        "Softmax", op("Relu", op("Mul", op("MatMul", real(1, 8, 10, 6), real(1, 8, 6, 12)), 0.3))
+    ),
+    "clipped logits": op(
+        "Softmax", op("Clip", op("Mul", op("MatMul", real(1, 8, 10, 6), real(1, 8, 6, 12)), 0.3), -1.0, 1.0)
     ),
     "shifted left factor": op("MatMul", op("Add", positive(1, 24, 40), 1.5), real(1, 40, 8)),
     "shifted and scaled before a layer": op(

@@ -101,12 +101,13 @@ def _shifted_after_a_transposed(around: _Around, node: Node, name: str) -> bool:
 
 
 def _layer_after_a_depthwise_transposed(around: _Around, node: Node, name: str) -> bool:
-    """With some paddings of the first, the second is wrong."""
+    """If the first is padded and gives several channels for each, the second is wrong."""
     maker = around.maker_before_relus(name)
     if maker is None or maker.type != "TransposeConv2d" or name != node.inputs[0]:
         return False
-    is_depthwise = integers(maker, "group") == around.tensors[maker.inputs[0]].shape[-1] > 1
-    return is_depthwise and (node.type in LAYERS or node.type.startswith("Pool"))
+    inputs, multiplier = around.tensors[maker.inputs[1]].shape[2:]
+    is_depthwise = integers(maker, "group") == inputs > 1
+    return is_depthwise and multiplier > 1 and (node.type in LAYERS or node.type.startswith("Pool"))
 
 
 def _extreme_after(around: _Around, node: Node, name: str) -> bool:
@@ -133,6 +134,18 @@ def _multiplies(around: _Around, node: Node, name: str) -> bool:
     if node.type == "Reshape" or _is_relu(node) or (does(node, "Mul", "Div") and _has_a_number(around, node)):
         return any(_multiplies(around, reader, node.outputs[0]) for reader in around.readers(node.outputs[0]))
     return node.type in ("MatMul", "FullyConnected") and name == node.inputs[0]
+
+
+def _clamped_before_a_softmax(around: _Around, node: Node, name: str) -> bool:
+    """The compiler takes the logits' scale into the Softmax, and drops a Relu or Clip that lies between."""
+    scaling = around.maker_before_relus(name) if node.type == "Softmax" else None
+    if scaling is None or not (does(scaling, "Mul") and _has_a_number(around, scaling)):
+        return False
+    factors = [around.tensors[each].encoding for each in scaling.inputs]
+    if not ((result := around.tensors[scaling.outputs[0]].encoding) and factors[0] and factors[1]):
+        return False
+    is_cut = result.zero == 0 or result.range[1] < 0.8 * factors[0].range[1] * factors[1].range[1]
+    return is_cut or around.made_by(name, ("Convert",)) == "ElementWiseNeuron"
 
 
 def _blocks_joined(around: _Around, node: Node, name: str) -> bool:
@@ -265,6 +278,7 @@ _RULES: list[Callable[[_Around, Node, str], bool]] = [
     _layer_after_a_depthwise_transposed,
     _extreme_after,
     _shifted_before_a_product,
+    _clamped_before_a_softmax,
     _blocks_joined,
 ]
 """Each says whether a node must not read one of its inputs directly."""

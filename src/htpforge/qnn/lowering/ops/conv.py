@@ -15,6 +15,7 @@ from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
 from htpforge.qnn.lowering.weights import in_8_bits, layer_inputs, weighted_format
 
+FEW_CHANNELS = 4
 LARGEST_SPARSE_DEPTHWISE = 7
 """With a larger kernel, HTP's depthwise convolution can be wrong if it has a stride or dilation."""
 
@@ -157,8 +158,9 @@ def conv_transpose(
         amounts = [halves((n - 1) * s + k + e - out, auto_pad) for n, s, k, e, out in sizes]
     if min(map(min, amounts)) < 0:
         raise Unsupported("its output_shape is larger than the convolution gives")
-    if group > 1 and isinstance(kernel, Constant) and weighted_format(g, x, kernel) == FP16:
-        kernel, group = _ungrouped(kernel, group), 1  # In fp16, HTP gets some grouped ones wrong.
+    is_faulty = x.shape[1] <= FEW_CHANNELS or weighted_format(g, x, kernel) == FP16
+    if group > 1 and isinstance(kernel, Constant) and is_faulty:
+        kernel, group = _ungrouped(kernel, group), 1  # HTP gets some of these wrong.
     params = {"stride": window.strides, "pad_amount": amounts, "output_padding": extra, "group": group}
     return convolve(g, "TransposeConv2d", x, kernel, b, g.shape, **params)
 
@@ -192,6 +194,9 @@ def _ungrouped(kernel: Constant, group: int) -> Constant:
     """A transposed convolution's kernel with zeros between the groups."""
     inputs, outputs = kernel.shape[2:]
     spread = np.arange(inputs)[:, None] // (inputs // group) == np.arange(outputs * group) // outputs
+    if (grid := kernel.encoding) and grid.axis is None:
+        steps = np.where(spread, np.tile(kernel.data, group), grid.zero)
+        return replace(kernel, data=steps.astype(kernel.data.dtype))
     return Constant(kernel.name, np.tile(kernel.values, group) * spread)
 
 
