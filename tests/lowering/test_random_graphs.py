@@ -22,6 +22,7 @@ def test_random_graphs_are_right_or_refused_by_name(first):
     [
         *(5409, 6548, 6787, 6960, 6984, 7755, 8198, 8531, 9126, 9537, 9589, 9858),
         *(10061, 10335, 10377, 10940, 12081, 12284, 12949, 13150, 14354, 14940),
+        *(15271, 15404, 17407, 18154, 19450),
     ],
 )
 def test_graphs_that_htp_gets_wrong_as_they_stand_are_right(seed):

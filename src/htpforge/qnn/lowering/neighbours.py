@@ -247,10 +247,10 @@ def _stood_on_end(around: Around, node: Node, name: str) -> bool:
 
 
 def _chosen_after_a_sum(around: Around, node: Node, name: str) -> bool:
-    """At 16 bits, and with one line of 8 or 16 rows, it compiles and fails to run."""
+    """At 16 bits, and with 8 or 16 rows, it compiles and fails to run. The sum may have been scaled."""
     maker, tensor = around.maker(name), around.tensors[name]
-    is_short = tensor.shape[-2:-1] in [(8,), (16,)] and math.prod(tensor.shape[:-2]) == 1
-    is_wide_sum = maker is not None and does(maker, "Add") and tensor.dtype is DataType.UFIXED_POINT_16
+    is_short = tensor.shape[-2:-1] in [(8,), (16,)]
+    is_wide_sum = maker is not None and does(maker, "Add", "Mul") and tensor.dtype is DataType.UFIXED_POINT_16
     return node.type == "ElementWiseSelect" and is_wide_sum and is_short
 
 
