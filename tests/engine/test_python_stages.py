@@ -202,3 +202,39 @@ def test_a_url_is_downloaded_once_and_again_if_the_download_is_damaged(repo, tmp
         finally:
             server.shutdown()
     assert download.read_bytes() == repo.artifacts()["copy/o"] == b"weights"
+
+
+LENGTH_GATE = """
+import time
+from htpforge import Input, Output, stage
+
+def measure(ctx):
+    print("measuring")
+    time.sleep(0.5)
+    ctx.outputs["measurement"].write_text(str(len(ctx.inputs["text"].read_text())))
+
+@stage(
+    inputs={"text": Input()},
+    outputs={"verdict": Output("verdict.txt")},
+    options={"properties": {"limit": {"type": "integer"}}},
+    measure=measure,
+    unmeasured=["limit"],
+)
+def gate(ctx):
+    ctx.outputs["verdict"].write_text(f"{ctx.inputs['measurement'].read_text()} of {ctx.options['limit']}")
+"""
+
+
+def test_gates_that_start_together_take_their_shared_measurement_once(repo):
+    repo.write("gate.py", LENGTH_GATE)
+    repo.pipeline(
+        """
+        text: {outputs: {o: text.txt}, run: 'printf abc > ${outputs.o}'}
+        strict: {uses: "./gate.py:gate", inputs: {text: {stage: text}}, with: {limit: 4}}
+        lax: {uses: "./gate.py:gate", inputs: {text: {stage: text}}, with: {limit: 9}}
+        """
+    )
+    assert set(repo.build("-n", "2").values()) == {"ran"}
+    verdicts = [repo.artifact(f"{name}/verdict.txt").read_text() for name in ("strict", "lax")]
+    assert verdicts == ["3 of 4", "3 of 9"]
+    assert sum("measuring" in log.read_text() for log in (repo / ".htpforge").rglob("*.log")) == 1

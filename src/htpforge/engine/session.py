@@ -122,7 +122,8 @@ class Session:
         try:
             key = self._key(task, download=True)
             reason = "forced" if self.force else self.freshness.reason(key)
-            with self.store.claim(key.digest, lambda: self.display.waiting(name)):
+            work = self.keys.first_step(key).digest  # Gates with other keys may share a measurement.
+            with self.store.claim(work, lambda: self.display.waiting(name)):
                 status, record = self._restore(key) or ("ran", self._run(key, reason))
             self.lock.check_outputs(key, record.outputs)
             reason = "" if status == "up-to-date" else reason
