@@ -55,6 +55,20 @@ def test_oblong_depthwise_windows_with_a_stride_compile_between_transposes(preci
     check(cases, precision, "source")
 
 
+@pytest.mark.parametrize("taps", [1, 3, 5])
+def test_a_dead_channel_leaves_the_others_of_a_strided_depthwise_layer_alone(taps):
+    def layer(quiet, loud):
+        kernel = weights(32, 1, taps, taps)
+        kernel[1] *= quiet
+        kernel[5] = -loud * abs(kernel[5])
+        return op("Conv", real(1, 32, 8, 8, low=0.0), kernel, 4 * weights(32), group=32, strides=[2, 2])
+
+    cases = {
+        f"{quiet} clipped {loud}": op("Relu", layer(quiet, loud)) for quiet, loud in [(0, 9), (0.01, 30)]
+    }
+    check(cases | {"zero": layer(0, 1), "faint": layer(1e-3, 1)}, "w8a16")
+
+
 def test_a_window_too_large_for_16_bit_weights_gets_8():
     image = real(1, 16, 12, 24, low=0.0)
     cases = {

@@ -92,3 +92,15 @@ def test_compensated_rounding_beats_the_nearest_on_correlated_inputs():
     assert (
         np.square((whole - steps) @ columns).sum() < np.square((np.rint(steps) - steps) @ columns).sum() / 5
     )
+
+
+@pytest.mark.parametrize("count", [4, 3000])
+def test_inputs_that_never_vary_are_fitted_by_the_bias(count):
+    columns, moments = np.repeat(3 * noise(1, 600, 1), count, 2), Moments()
+    moments.add(columns, np.full((1, 5, count), 0.25, np.float32))
+    fit = Fit(moments, has_bias=True)
+    steps = noise(1, 5, 600).astype(np.float64) * 30
+    assert np.abs(fit.round(steps, -127, 127)[0] - steps).max() < 1
+    change = fit.correction()
+    assert (change @ columns[..., :1]).ravel() + fit.bias_correction(change) == pytest.approx(0.25)
+    assert np.abs(change).max() < 0.01

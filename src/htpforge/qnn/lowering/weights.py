@@ -42,13 +42,20 @@ def in_8_bits(
 
 
 def layer_inputs(
-    g: Builder, data: Tensor, w: Value, b: Value | None, axis: int, channels: int, format: Format
+    g: Builder,
+    data: Tensor,
+    w: Value,
+    b: Value | None,
+    axis: int,
+    channels: int,
+    format: Format,
+    finest: float = FINEST_PRODUCT,
 ) -> list[Tensor]:
     """A layer's data, weights and bias. `w` is in QNN's layout, with its output channels on `axis`."""
     packed = None
     if isinstance(w, Constant) and format.is_quantized:
         unpacked, packed = _in_bytes(g, w, axis)
-        w = _audible(unpacked, b, axis, format_of(data).scale, format)
+        w = _audible(unpacked, b, axis, format_of(data).scale, format, finest)
         packed = packed if w is unpacked else None
     weights = _weight(g, w, axis, format)
     biases = bias(g, b, data, weights, channels)
@@ -84,14 +91,29 @@ def _in_bytes(g: Builder, w: Constant, axis: int) -> tuple[Constant, Constant | 
     return Constant(w.name, steps, narrow.in_bytes), Constant(w.name, steps, narrow) if fits else None
 
 
-def _audible(w: Constant, b: Value | None, axis: int, input_scale: float, output: Format) -> Constant:
+def finest_with_stride(w: Constant, b: Value | None, source: Format, output: Format) -> float:
+    """The finest product that a 16-bit depthwise layer with stride 2 may have, in steps of its output.
+
+    HTP holds all channels' results in 32 bits at the exponent of the finest, so a dead channel would make the
+    others wrap round. With this one, no input can do that.
+    """
+    terms = np.multiply.outer(source.bounds, w.values.reshape(-1, w.shape[-1]).astype(np.float64))
+    ends = np.stack([terms.min(0).sum(0), terms.max(0).sum(0)])
+    ends += b.values.ravel() if isinstance(b, Constant) else 0
+    reach = max(np.abs(ends / output.scale + output.zero).max(), 2**16)
+    return float(1.01 * 2 ** (np.ceil(np.log2(reach)) - 31))
+
+
+def _audible(
+    w: Constant, b: Value | None, axis: int, input_scale: float, output: Format, finest: float
+) -> Constant:
     """Weights whose scales are not so fine, as a pruned channel's can be, that HTP's arithmetic overflows."""
     own = w.encoding
     if own is None or own.bits > 16 or own.axis not in (None, axis) or own.block_size:
         return w
     sizes = np.abs(b.values.astype(np.float64)).ravel() if isinstance(b, Constant) else np.zeros(1)
     largest = sizes if sizes.size == own.scale.size else sizes.max()
-    finest = FINEST_PRODUCT / 2 ** (own.bits - 8)
+    finest /= 2 ** (own.bits - 8)
     least = np.maximum(output.scale * finest, largest / LARGEST_BIAS) / input_scale
     if (own.scale >= least).all():
         return w

@@ -45,13 +45,22 @@ class Fit:
         # The fewer columns there are for each weight, the less their correlations are to be trusted.
         diagonal = np.einsum("gii->gi", gram)
         doubt = 0.003 + power.shape[1] / moments.count
-        self._ridge = doubt * (diagonal + 0.05 * diagonal.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
+        variances = np.maximum(diagonal, 0)
+        self._ridge = doubt * (variances + 0.05 * variances.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
         diagonal += self._ridge
         self._gram = gram
-        # With the inputs from the strongest down, gram = U U^T for an upper triangular U.
-        self._order = np.argsort(-diagonal.mean(0), kind="stable")
+        try:
+            self._factorize()
+        except np.linalg.LinAlgError:  # Inputs that hardly vary leave only float32's rounding of their power.
+            self._ridge += 0.03 * power
+            diagonal += 0.03 * power
+            self._factorize()
+
+    def _factorize(self) -> None:
+        """With the inputs from the strongest down, gram = U U^T for an upper triangular U."""
+        self._order = np.argsort(-np.einsum("gii->gi", self._gram).mean(0), kind="stable")
         backwards = self._order[::-1]
-        self._upper = np.linalg.cholesky(gram[:, backwards][:, :, backwards])[:, ::-1, ::-1]
+        self._upper = np.linalg.cholesky(self._gram[:, backwards][:, :, backwards])[:, ::-1, ::-1]
 
     def correction(self) -> np.ndarray:
         """The change of the weights that best undoes the errors made upstream."""

@@ -12,8 +12,14 @@ from htpforge.qnn.lowering.layouts import channel_last
 from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
-from htpforge.qnn.lowering.values import Constant, Value
-from htpforge.qnn.lowering.weights import in_8_bits, layer_inputs, weighted_format
+from htpforge.qnn.lowering.values import Constant, Value, format_of
+from htpforge.qnn.lowering.weights import (
+    FINEST_PRODUCT,
+    finest_with_stride,
+    in_8_bits,
+    layer_inputs,
+    weighted_format,
+)
 
 FEW_CHANNELS = 4
 LARGEST_SPARSE_DEPTHWISE = 7
@@ -211,6 +217,9 @@ def convolve(
 ) -> Value:
     format, layout = weighted_format(g, x, kernel), channel_last(len(x.shape))
     data, last = g.place(x, layout, format), len(kernel.shape) - 1
-    return g.op(
-        type, layer_inputs(g, data, kernel, b, last, g.shape[1], format), layout, format, shape, **params
-    )
+    is_strided = type == "DepthWiseConv2d" and params["stride"] == [2, 2] and format.is_fixed_16
+    finest = FINEST_PRODUCT
+    if is_strided and isinstance(kernel, Constant) and not _is_wide(kernel):
+        finest = finest_with_stride(kernel, b, format_of(data), format)
+    inputs = layer_inputs(g, data, kernel, b, last, g.shape[1], format, finest)
+    return g.op(type, inputs, layout, format, shape, **params)
