@@ -2,8 +2,9 @@
 
     python benchmarks/hunt.py [--first 0] [--count 3000] [--jobs 2] [--show SEED ...]
 
-A seed decides a graph, its precision and its chip. Ten graphs share a compile, and those of a compile that
-fails are tried alone. It ends with 1 after any wrong answer, crash or hang.
+A seed decides a graph, its precision and its chip; random_graph.py says what high seeds change. Ten graphs
+share a compile, and those of a compile that fails are tried alone. It ends with 1 after any wrong answer,
+crash or hang.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -43,8 +45,16 @@ NOISE_ALLOWED, ERROR_ALLOWED = 4, 0.03
 RIGHT, VARIES, REFUSED = "right", "right, but its bytes vary", "refused"
 
 
-def target_of(seed: int) -> tuple[str, str]:
-    return TARGETS[seed // BATCH % len(TARGETS)]
+class Target(NamedTuple):
+    soc: str
+    precision: str
+    layout: str = "channel_last"
+    compiles_again: bool = False
+
+
+def target_of(seed: int) -> Target:
+    batch = seed // BATCH
+    return Target(*TARGETS[batch % len(TARGETS)], "channel_last" if batch % 3 else "source", batch % 7 == 0)
 
 
 def source_of(graphs: list[RandomGraph], outputs: list[Tensor]) -> tuple[onnx.ModelProto, list[dict]]:
@@ -60,15 +70,14 @@ def source_of(graphs: list[RandomGraph], outputs: list[Tensor]) -> tuple[onnx.Mo
     return model_of(nodes, feeds[0], [x.name for x in outputs], constants), feeds
 
 
-def lowered(graphs: list[RandomGraph], outputs: list[Tensor], seed: int):
-    (source, feeds), (soc, precision) = source_of(graphs, outputs), target_of(seed)
+def lowered(graphs: list[RandomGraph], outputs: list[Tensor], target: Target):
+    (source, feeds), (soc, precision, layout, _) = source_of(graphs, outputs), target
     with warnings.catch_warnings(action="error", category=BuildWarning):  # It warns of a wrong rewrite.
         static = simplify(source)
     feeds = [{x.name: feed[x.name] for x in static.graph.input} for feed in feeds]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
         samples = write_samples(Path(folder), list(feeds[0]), [(str(i), f) for i, f in enumerate(feeds)], [])
         quantized = calibrate(static, samples.calibration, precision=precision, recipe="fast", soc=soc)
-    layout = "source" if seed // BATCH % 3 == 0 else "channel_last"
     return lower(quantized, name="random", io_layout=layout), feeds
 
 
@@ -87,18 +96,22 @@ def fault_in(x: Tensor, found: np.ndarray) -> str:
 
 
 def verdict(graphs: list[RandomGraph], seed: int, outputs: list[Tensor] | None = None) -> str:
-    outputs, soc = outputs or [x for g in graphs for x in g.ends()], target_of(seed)[0]
+    return verdict_for(graphs, target_of(seed), outputs)
+
+
+def verdict_for(graphs: list[RandomGraph], target: Target, outputs: list[Tensor] | None = None) -> str:
+    outputs, soc = outputs or [x for g in graphs for x in g.ends()], target.soc
     right = RIGHT
     try:
         try:
-            graph, feeds = lowered(graphs, outputs, seed)
+            graph, feeds = lowered(graphs, outputs, target)
             check_fits(graph, find_soc(soc))
         except UserError as error:
             by_name = "cannot be lowered" in error.message or f"{soc} has no" in error.message
             return f"{REFUSED if by_name else 'failed'}: {' '.join(error.message.split())}"
         with warnings.catch_warnings(action="ignore", category=BuildWarning):
             results = emulate(graph, feeds, soc=soc, limit=PATIENCE)
-            if seed // BATCH % 7 == 0 and len({compile_graphs([graph], soc=soc) for _ in range(3)}) > 1:
+            if target.compiles_again and len({compile_graphs([graph], soc=soc) for _ in range(3)}) > 1:
                 right = VARIES
     except Exception as error:
         return f"failed: {type(error).__name__}: {' '.join(str(error).split())}"
@@ -135,7 +148,7 @@ def show_smallest(seed: int) -> None:
     for node in source_of([g], outputs)[0].graph.node:
         print(" ", onnx.helper.printable_node(node).replace(g.prefix, ""))
     with contextlib.suppress(UserError):
-        graph = lowered([g], outputs, seed)[0]
+        graph = lowered([g], outputs, target_of(seed))[0]
         for step in graph.nodes:
             settings = {
                 name: v.value if hasattr(v, "value") else v.data.tolist() for name, v in step.params.items()
@@ -162,7 +175,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.show:
         for seed in arguments.show:
-            print(seed, *target_of(seed), end=" ")
+            print(seed, *target_of(seed)[:2], end=" ")
             show_smallest(seed)
         return 0
     end, tally = arguments.first + arguments.count, Counter[str]()
@@ -174,7 +187,7 @@ def main() -> int:
                     found if found in (RIGHT, VARIES) else REFUSED if found.startswith(REFUSED) else "faulty"
                 ] += 1
                 if found != RIGHT:
-                    print(seed, *target_of(seed), found[:400], flush=True)
+                    print(seed, *target_of(seed)[:2], found[:400], flush=True)
     print("; ".join(f"{count} {what}" for what, count in tally.items()))
     return int(tally["faulty"] > 0)
 

@@ -17,6 +17,10 @@ SAMPLES = 2
 MOST_NOISE = 0.06
 MOST_ELEMENTS = 40_000
 SIZES = (1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33, 40, 64)
+FIRST_UNEVEN = 100_000
+"""From this seed on, values are more like a trained model's: some channels are dead, and some are loud."""
+FIRST_LAYERED = 200_000
+"""From this one on, so are the shapes and the ops."""
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 _ON_UNIT_GRID = ("Softmax", "Sigmoid", "Tanh", "HardSigmoid")
 
@@ -67,7 +71,7 @@ class RandomGraph:
         self.constants: dict[str, np.ndarray] = {}
         self.inputs: list[Tensor] = []
         self.tensors: list[Tensor] = []
-        self._count = 0
+        self._count, self._is_uneven, self.is_layered = 0, seed >= FIRST_UNEVEN, seed >= FIRST_LAYERED
 
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
@@ -84,6 +88,10 @@ class RandomGraph:
         return self.pick(*SIZES)
 
     def shape(self) -> tuple[int, ...]:
+        if self.is_layered:
+            side, length = self.pick(2, 4, 7, 8, 8, 14, 16, 16, 20), self.pick(16, 25, 40, 64, 128, 200)
+            sizes = self.pick((side, side), (side, side), (side, 2 * side), (length,), (length,), (1, length))
+            return self.pick(1, 1, 1, 1, 2), self.pick(1, 3, 8, 16, 24, 32, 48, 64), *sizes
         while True:
             shape = [self.size() for _ in range(self.pick(2, 3, 3, 4, 4, 4, 4, 4, 5))]
             shape[0] = 1 if len(shape) > 2 and self.chance(0.8) else shape[0]
@@ -91,7 +99,13 @@ class RandomGraph:
                 return tuple(shape)
 
     def weights(self, *shape: int, low: float = -1, high: float = 1) -> np.ndarray:
-        return np.asarray(self.random.uniform(low, high, shape), np.float32)
+        values = self.random.uniform(low, high, shape)
+        if self._is_uneven and shape and low <= 0 and self.chance(0.8):
+            axis = self.pick(0, len(shape) - 1, self.integer(0, len(shape) - 1))
+            factors = self.random.lognormal(0, self.pick(0.5, 1.5), shape[axis])
+            factors[self.random.random(shape[axis]) < self.pick(0, 0.15)] = self.pick(0, 1e-6, 1e-3)
+            values *= factors.reshape(-1, *[1] * (len(shape) - axis - 1))
+        return np.asarray(values, np.float32)
 
     def _name(self) -> str:
         self._count += 1
@@ -116,7 +130,7 @@ class RandomGraph:
         return self.input(self.random.integers(low, high + 1, (SAMPLES, *shape)))
 
     def _rounded(self, values: np.ndarray, least_span: float = 0, bits: int = 0) -> np.ndarray:
-        if values.dtype.kind != "f":
+        if values.dtype.kind != "f" or not np.isfinite(values).all():
             return values
         noise = self.random.uniform(-0.5, 0.5, values.shape)
         if self.precision == "fp16":

@@ -9,9 +9,11 @@ from onnx import TensorProto
 from random_graph import SAMPLES, RandomGraph, Tensor, Unfit
 
 MAKERS: list[Callable[[RandomGraph, Tensor], object]] = []
+LAYERS: list[Callable[[RandomGraph, Tensor], object]] = []
+"""Those that networks are mostly made of."""
 
 
-def maker(share: int = 1, ranks: tuple[int, ...] = (1, 2, 3, 4, 5)) -> Callable:
+def maker(share: int = 1, ranks: tuple[int, ...] = (1, 2, 3, 4, 5), layers: int = 0) -> Callable:
     def add(function: Callable[[RandomGraph, Tensor], object]) -> Callable:
         def checked(g: RandomGraph, x: Tensor) -> object:
             if x.rank not in ranks:
@@ -19,6 +21,7 @@ def maker(share: int = 1, ranks: tuple[int, ...] = (1, 2, 3, 4, 5)) -> Callable:
             return function(g, x)
 
         MAKERS.extend([checked] * share)
+        LAYERS.extend([checked] * layers)
         return function
 
     return add
@@ -32,7 +35,7 @@ def grow(seed: int, precision: str) -> RandomGraph:
         reals = [first, *(x for x in g.tensors if x.is_real)]
         counts = len(g.nodes), len(g.tensors)
         with contextlib.suppress(Unfit):
-            g.pick(*MAKERS)(g, reals[-1] if g.chance(0.75) else g.pick(*reals))
+            g.pick(*(LAYERS if g.is_layered else MAKERS))(g, reals[-1] if g.chance(0.75) else g.pick(*reals))
             wanted -= 1
             continue
         del g.nodes[counts[0] :], g.tensors[counts[1] :]
@@ -60,7 +63,7 @@ def partner(g: RandomGraph, x: Tensor, low: float | None = None, high: float = 2
     return g.weights(*shape, low=-2 if low is None else low, high=high)
 
 
-@maker(9)
+@maker(9, layers=4)
 def activation(g, x):
     plain = "Abs Atan Cos Dropout Exp Gelu HardSwish Identity Mish Neg Relu Relu Selu Sigmoid Sigmoid Sin"
     type = g.pick(*f"{plain} Softplus Softsign Tanh Elu LeakyRelu HardSigmoid".split())
@@ -75,7 +78,7 @@ def of_positives(g, x):
     g.op(type, x, *[g.pick(2.0, 0.5, 3.0, 1.5, -1.0)] * (type == "Pow"))
 
 
-@maker(2)
+@maker(2, layers=1)
 def bounded(g, x):
     low, high = sorted(map(float, g.random.uniform(x.exact.min(), x.exact.max(), 2)))
     if g.chance(0.3) and x.rank > 1:
@@ -84,7 +87,7 @@ def bounded(g, x):
         g.op("Clip", x, *g.pick((low, high), (low,), (None, high), (0.0, 6.0)))
 
 
-@maker(10)
+@maker(10, layers=5)
 def arithmetic(g, x):
     type = g.pick("Add", "Add", "Sub", "Sub", "Sub", "Mul", "Mul", "Div", "Max", "Min", "Sum", "Mean")
     if type == "Div":
@@ -139,7 +142,7 @@ def window(g: RandomGraph, x: Tensor, largest: int = 5) -> dict:
     return {"kernel_shape": kernel, "pads": pads, "strides": strides}
 
 
-@maker(8, (3, 4, 5))
+@maker(8, (3, 4, 5), layers=12)
 def convolution(g, x):
     channels, settings = x.shape[1], window(g, x, g.pick(5, 7))
     group = g.pick(1, 1, 1, channels, math.gcd(channels, 2), math.gcd(channels, 4))
@@ -154,7 +157,7 @@ def convolution(g, x):
     )
 
 
-@maker(4, (3, 4))
+@maker(4, (3, 4), layers=3)
 def pool(g, x):
     type = g.pick("MaxPool", "MaxPool", "AveragePool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
     if type.startswith("Global"):
@@ -166,7 +169,7 @@ def pool(g, x):
     g.op(type, x, **settings)
 
 
-@maker(5, (2, 3, 4, 5))
+@maker(5, (2, 3, 4, 5), layers=2)
 def product(g, x):
     inner, outer = x.shape[-1], g.size()
     w = g.weights(inner, outer) * np.float32(2 / math.sqrt(inner))
@@ -181,7 +184,7 @@ def product(g, x):
         g.op("MatMul", x, w if kind == "weights" else g.real((*x.shape[:-2], inner, outer), -1, 1))
 
 
-@maker(5, (2, 3, 4))
+@maker(5, (2, 3, 4), layers=3)
 def norm(g, x):
     channels = x.shape[1]
     gain, shift = g.weights(channels, low=0.5, high=1.5), g.weights(channels)
@@ -201,7 +204,7 @@ def norm(g, x):
         g.op("LpNormalization" if type == "Lp" else type, x, axis=g.pick(-1, axis_of(g, x)))
 
 
-@maker(4)
+@maker(4, layers=1)
 def reduction(g, x):
     type = g.pick("Mean", "Mean", "Sum", "Max", "Min", "L1", "L2", "SumSquare", "CumSum")
     if type == "CumSum":
@@ -225,7 +228,7 @@ def search(g, x):
     g.op("GatherElements", x, places, axis=axis)
 
 
-@maker(7)
+@maker(7, layers=2)
 def rearrangement(g, x):
     type, axis = g.pick("Transpose", "Transpose", "Reshape", "Reshape", "Flatten", "Squeeze"), axis_of(g, x)
     if type == "Transpose":
@@ -249,7 +252,7 @@ def piece(g: RandomGraph, x: Tensor, axis: int, steps: tuple[int, ...] = (1,)) -
     return g.op("Slice", x, *(([start], [end]) if step > 0 else ([end - 1], [-999])), [axis], [step])
 
 
-@maker(4)
+@maker(4, layers=1)
 def part(g, x):
     axis = axis_of(g, x)
     if g.chance():
@@ -271,7 +274,7 @@ def rejoined(g, x):
         x = g.op("Concat", *parts, axis=axis)
 
 
-@maker(4)
+@maker(4, layers=2)
 def joined(g, x):
     axis = axis_of(g, x)
     known = [t for t in g.tensors if t.is_real and resized(t.shape, axis, 0) == resized(x.shape, axis, 0)]
@@ -280,7 +283,7 @@ def joined(g, x):
     g.op("Concat", *[x, other][:: g.pick(1, -1)], axis=axis)
 
 
-@maker(3)
+@maker(3, layers=1)
 def grown(g, x):
     type = g.pick("Pad", "Pad", "Pad", "Tile", "Expand")
     if type == "Pad":
@@ -315,7 +318,7 @@ def indexed(g, x):
         g.op(type, x, np.int64(g.integer(-1, 1)), upper=g.pick(0, 1))
 
 
-@maker(4, (4,))
+@maker(4, (4,), layers=3)
 def resampled(g, x):
     type = g.pick("Resize", "Resize", "Resize", "DepthToSpace", "SpaceToDepth", "GridSample")
     if type == "Resize":

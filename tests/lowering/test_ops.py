@@ -69,6 +69,15 @@ def test_a_dead_channel_leaves_the_others_of_a_strided_depthwise_layer_alone(tap
     check(cases | {"zero": layer(0, 1), "faint": layer(1e-3, 1)}, "w8a16")
 
 
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+def test_values_are_interpolated_before_a_join_clips_them(precision):
+    def joined(side):
+        resized = op("Resize", real(1, 16, 8, 8), None, None, [1, 16, side, side], mode="linear")
+        return op("Concat", resized, real(1, 4, side, side, low=-0.5, high=0.5), axis=1)
+
+    check({"down": joined(4), "clipped": op("Relu", joined(16))}, precision)
+
+
 def test_a_window_too_large_for_16_bit_weights_gets_8():
     image = real(1, 16, 12, 24, low=0.0)
     cases = {

@@ -7,8 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
-from htpforge.qnn.lowering.neighbours import RULES, Around
+from htpforge.qnn.lowering import neighbours, seams
+from htpforge.qnn.lowering.around import Around
 from htpforge.qnn.lowering.ops.elementwise import BINARY
+
+RULES = [*seams.RULES, *neighbours.RULES]
 
 
 def _identity(tensor: Tensor, readers: list[Node]) -> tuple[str, np.ndarray]:

@@ -1,90 +1,20 @@
 """Neighbouring ops that HTP's compiler rewrites together, wrongly."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
 
 from htpforge.qnn.checks import LAYERS
-from htpforge.qnn.graph import DataType, Graph, Node, Scalar, Tensor
-from htpforge.qnn.lowering.ops.activations import CLIP, RELU, SIGMOID
+from htpforge.qnn.graph import DataType, Node, Scalar, Tensor
+from htpforge.qnn.lowering.around import RECODINGS, Around, Rule, is_relu
+from htpforge.qnn.lowering.ops.activations import SIGMOID
 from htpforge.qnn.lowering.speedups.splice import does, integers
-
-_RECODINGS = ("Convert", "Transpose")
-_CUTS = ("Split", "StridedSlice")
-
-
-class Around:
-    """Reshapes are looked through, as the compiler does."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.tensors = graph.tensors
-        self._makers = {name: node for node in graph.nodes for name in node.outputs}
-        self._readers = defaultdict(list)
-        for node in graph.nodes:
-            for name in node.inputs:
-                self._readers[name].append(node)
-
-    def maker(self, name: str, through: tuple[str, ...] = ()) -> Node | None:
-        while (node := self._makers.get(name)) and node.type in ("Reshape", *through):
-            name = node.inputs[0]
-        return node
-
-    def maker_before_relus(self, name: str) -> Node | None:
-        while (node := self.maker(name)) and _is_relu(node):
-            name = node.inputs[0]
-        return node
-
-    def origin(self, name: str) -> str:
-        while (node := self._makers.get(name)) and node.type in ("Reshape", *_RECODINGS):
-            name = node.inputs[0]
-        return name
-
-    def made_by(self, name: str, through: tuple[str, ...] = ()) -> str:
-        return node.type if (node := self.maker(name, through)) else ""
-
-    def readers(self, name: str) -> list[Node]:
-        return self._readers[name]
-
-    def read_by(self, node: Node, through: tuple[str, ...] = ()) -> set[str]:
-        found = set()
-        for reader in (reader for name in node.outputs for reader in self._readers[name]):
-            found |= self.read_by(reader, through) if reader.type in ("Reshape", *through) else {reader.type}
-        return found
-
-
-def _cut_between_joins(around: Around, node: Node, name: str) -> bool:
-    """As in a roll over two axes. The compiler mixes up the parts, fails, or writes over other tensors."""
-    maker = around.maker_before_relus(name)
-    is_joined = maker is not None and maker.type in ("Concat", "Pad")
-    return node.type in _CUTS and is_joined and "Concat" in around.read_by(node, _CUTS)
-
-
-def _is_relu(node: Node) -> bool:
-    """Quantized, the compiler leaves these to the encodings."""
-    codes = [Scalar(DataType.UINT_32, code) for code in (RELU, CLIP)]
-    return node.type == "Convert" or (node.type == "ElementWiseNeuron" and node.params["operation"] in codes)
 
 
 def _added_back(around: Around, node: Node, name: str) -> bool:
     """The compiler takes (a - x) + x for something else."""
-    maker = around.maker(name, _RECODINGS)
+    maker = around.maker(name, RECODINGS)
     if maker is None or not (does(node, "Add") and does(maker, "Sub")):
         return False
     return around.origin(maker.inputs[1]) in {around.origin(other) for other in node.inputs}
-
-
-def _cut_then_padded(around: Around, node: Node, name: str) -> bool:
-    """A cut moves no data, so what it left out would be read as the padding."""
-    maker = around.maker(name)
-    if maker is None or maker.type not in _CUTS or name != node.inputs[0]:
-        return False
-    is_spatial = around.tensors[maker.inputs[0]].shape[:-1] != around.tensors[maker.outputs[0]].shape[:-1]
-    return is_spatial and _pads(node)
-
-
-def _padded_then_transposed(around: Around, node: Node, name: str) -> bool:
-    """The compiler merges the two paddings, whatever value the first one has."""
-    return node.type == "TransposeConv2d" and name == node.inputs[0] and around.made_by(name) == "Pad"
 
 
 def _shifted_after_a_transposed(around: Around, node: Node, name: str) -> bool:
@@ -110,7 +40,7 @@ def _extreme_after(around: Around, node: Node, name: str) -> bool:
     """The compiler merges these with the op before, and then finds no kernel."""
     if node.type == "ReduceMin":
         return around.made_by(name) == "GroupNorm" and around.tensors[name].dtype is DataType.FLOAT_16
-    return does(node, "Max", "Min") and around.made_by(name, _RECODINGS) == "CumulativeSum"
+    return does(node, "Max", "Min") and around.made_by(name, RECODINGS) == "CumulativeSum"
 
 
 def _shifted_before_a_product(around: Around, node: Node, name: str) -> bool:
@@ -127,7 +57,7 @@ def _has_a_number(around: Around, node: Node) -> bool:
 
 def _multiplies(around: Around, node: Node, name: str) -> bool:
     """Whether the node takes the tensor as a left factor, or passes it on to one that does."""
-    if node.type == "Reshape" or _is_relu(node) or (does(node, "Mul", "Div") and _has_a_number(around, node)):
+    if node.type == "Reshape" or is_relu(node) or (does(node, "Mul", "Div") and _has_a_number(around, node)):
         return any(_multiplies(around, reader, node.outputs[0]) for reader in around.readers(node.outputs[0]))
     return node.type in ("MatMul", "FullyConnected") and name == node.inputs[0]
 
@@ -168,17 +98,6 @@ def _swish_over_tiles(around: Around, node: Node, name: str) -> bool:
     return is_sigmoid and rows > 8 and any(does(x, "Mul") for x in around.readers(name))
 
 
-def _padded_then_reduced(around: Around, node: Node, name: str) -> bool:
-    """After a Resize, the reduction would read other values than the padding."""
-    return node.type.startswith("Reduce") and around.made_by(name) == "Pad"
-
-
-def _pads(node: Node) -> bool:
-    amounts = node.params.get("pad_amount")
-    is_padded = isinstance(amounts, Tensor) and amounts.data is not None and bool(amounts.data.any())
-    return is_padded or node.type == "TransposeConv2d"
-
-
 def _rescaled_before_a_layer(around: Around, node: Node, name: str) -> bool:
     """The compiler folds the Convert into the layer, and then takes the bias to have the old scale."""
     maker = around.maker(name, ("Transpose",))
@@ -192,33 +111,6 @@ def _thinned_after_a_convolution(around: Around, node: Node, name: str) -> bool:
     ranges = node.params.get("ranges")
     has_steps = isinstance(ranges, Tensor) and ranges.data is not None and (ranges.data[:, 2] > 1).any()
     return bool(has_steps) and around.made_by(name) == "DepthWiseConv2d"
-
-
-def _normalized_with_a_constant(around: Around, node: Node, name: str) -> bool:
-    """The compiler finds no kernel for the constant part."""
-    maker = around.maker(name)
-    is_joined = maker is not None and maker.type == "Concat" and node.type == "InstanceNorm"
-    return bool(is_joined and maker and any(around.tensors[part].data is not None for part in maker.inputs))
-
-
-def _window_over_a_seam(around: Around, node: Node, name: str) -> bool:
-    """A join moves no data, and a window over the seam between two sets of rows reads past the first."""
-    is_convolution = node.type in LAYERS and node.type != "FullyConnected"
-    has_window = is_convolution and (
-        around.tensors[node.inputs[1]].shape[:2] != (1, 1)
-        or max(integers(node, "stride")) > 1
-        or around.made_by(name) == "StridedSlice"
-    )
-    return (has_window or node.type == "Batchnorm") and name == node.inputs[0] and _has_seam(around, name)
-
-
-def _has_seam(around: Around, name: str) -> bool:
-    maker = around.maker(name, _CUTS)
-    if maker is None or not (maker.type == "Concat" or _is_relu(maker)):
-        return False
-    channels = Scalar(DataType.UINT_32, len(around.tensors[maker.outputs[0]].shape) - 1)
-    is_spatial = maker.type == "Concat" and maker.params["axis"] != channels
-    return is_spatial or any(_has_seam(around, part) for part in maker.inputs)
 
 
 def _strided_over_an_input(around: Around, node: Node, name: str) -> bool:
@@ -254,19 +146,21 @@ def _chosen_after_a_sum(around: Around, node: Node, name: str) -> bool:
     return node.type == "ElementWiseSelect" and is_wide_sum and is_short
 
 
-RULES: list[Callable[[Around, Node, str], bool]] = [
-    _cut_between_joins,
+def _sloped_after_a_relu(around: Around, node: Node, name: str) -> bool:
+    """The slope gets a layer's result before its encoding has cut that off, and could turn it positive."""
+    if node.type != "Prelu" or around.made_by(name) not in LAYERS:
+        return False
+    source, slopes = (around.tensors[each].encoding for each in node.inputs)
+    return bool(source and slopes and source.zero == 0 < slopes.zero)
+
+
+RULES: list[Rule] = [
     _added_back,
-    _cut_then_padded,
-    _padded_then_transposed,
-    _padded_then_reduced,
     _rows_into_squares,
     _swish_over_tiles,
     _shifted_after_a_transposed,
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,
-    _normalized_with_a_constant,
-    _window_over_a_seam,
     _strided_over_an_input,
     _columns_taken_for_channels,
     _chosen_after_a_sum,
@@ -276,5 +170,5 @@ RULES: list[Callable[[Around, Node, str], bool]] = [
     _shifted_before_a_product,
     _clamped_before_a_softmax,
     _blocks_joined,
+    _sloped_after_a_relu,
 ]
-"""Each says whether a node must not read one of its inputs directly."""

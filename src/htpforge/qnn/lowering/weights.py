@@ -162,7 +162,8 @@ def _weight(g: Builder, w: Value, axis: int, format: Format) -> Tensor:
     bits, lowest = own.bits, own.limits[0]
     middle = lowest + 2 ** (bits - 1)
     if np.all(own.zero_point == middle) and (own.signed or own.axis is not None or bits == 16):
-        encoding = Encoding.of(f"int{bits}", own.scale, 0, own.axis)
+        along = own.axis if own.scale.size > 1 else None  # With one scale along an axis, HTP loses the bias.
+        encoding = Encoding.of(f"int{bits}", own.scale, 0, along)
         steps = w.data.astype(np.int32) - middle if middle else w.data
         return g.draft.constant(w.name, steps, DataType[f"SFIXED_POINT_{bits}"], encoding)
     if own.axis is not None:

@@ -101,25 +101,35 @@ def _holds_zero(net: StaticModel, clip: Node) -> bool:
     return low <= 0 <= high
 
 
-def _grid_owner(net: StaticModel, scheme: Scheme, name: str, bits: int) -> str:
+def _grid_owner(net: StaticModel, scheme: Scheme, name: str, bits: int) -> tuple[str, bool]:
     """The tensor whose grid this one should take, so that it is rounded once and needs no Convert.
 
     That is a Concat, or a tensor that the user has pinned, if only ops that keep a grid lie on the way there.
+    With it comes whether one of those blends its values.
     """
-    owner = name
+    owner, blends = (name, False), False
     while not scheme.is_pinned(name) and (reader := net.only_reader(name)):
         is_concat = reader.op == "Concat"
         passes_on = _inherits(net, reader) and reader.inputs[0] == name and len(reader.outputs) == 1
         if not (is_concat or passes_on) or scheme.of(reader).activations != bits:
             break
-        name = reader.outputs[0]
+        name, blends = reader.outputs[0], blends or ops.blends(reader)
         if is_concat or scheme.is_pinned(name):
-            owner = name
+            owner = name, blends
     return owner
 
 
 def _fresh_grid(net: StaticModel, scheme: Scheme, measured: Measured, name: str, bits: int) -> Encoding:
-    name = _grid_owner(net, scheme, name, bits)
+    owner, is_blended = _grid_owner(net, scheme, name, bits)
+    grid = _own_grid(net, scheme, measured, owner, bits)
+    if is_blended and name in measured.ranges:  # A value that is clipped first would spoil its neighbours.
+        (low, high), (least, greatest) = measured.ranges[name], grid.range
+        if low < least - grid.step or high > greatest + grid.step:
+            return _own_grid(net, scheme, measured, name, bits)
+    return grid
+
+
+def _own_grid(net: StaticModel, scheme: Scheme, measured: Measured, name: str, bits: int) -> Encoding:
     if name in scheme.grids:
         return at_width(scheme.grids[name], bits)
     if name in scheme.ranges:

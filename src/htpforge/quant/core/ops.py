@@ -44,6 +44,11 @@ def keeps_grid(node: Node) -> bool:
     return facts(node.op).keeps_encoding and node.attributes.get("mode") != "cubic"
 
 
+def blends(node: Node) -> bool:
+    """Whether a node that keeps its input's grid gives values that lie between those of its input."""
+    return node.op == "Resize" and node.attributes.get("mode", "nearest") != "nearest"
+
+
 def fixed_grid(node: Node, bits: int) -> Encoding | None:
     """The output encoding that HTP's kernel is written for."""
     if node.op in ("Softmax", "Sigmoid") or (node.op == "HardSigmoid" and bits == 16):

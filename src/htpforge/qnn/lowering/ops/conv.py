@@ -6,10 +6,11 @@ from math import prod
 import numpy as np
 
 from htpforge.graph.views import Shape
+from htpforge.qnn.graph import Role
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
-from htpforge.qnn.lowering.ops.shapes import cut, padded
+from htpforge.qnn.lowering.ops.shapes import cut, join, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value, format_of
@@ -50,6 +51,8 @@ def conv(
     if count == 3 and _is_wide(w):
         raise Unsupported("HTP has no 3-D form with 16-bit weights; give it w8a16 in calibrate's `overrides`")
     w = _narrow_if_large(g, w, window, group, 0)
+    if count == 2:
+        x, window = _without_empty_windows(g, x, window)
     kernel = g.transpose(w.reshaped([*w.shape[:2], *window.kernel]), [*range(2, count + 2), 1, 0])
     if count == 2 and group == x.shape[1] == w.shape[0]:
         return depthwise(g, x, kernel, b, window)
@@ -61,7 +64,27 @@ def conv(
     is_faulty = isinstance(w, Constant) and (window.kernel, window.strides) == ([9, 9], [2, 2])
     if is_faulty and weighted_format(g, x, w).bits == 16:
         kernel, window = _grown(kernel, window, 10)  # At 16 bits HTP gets this one wrong.
+    is_long = is_strided and count == 2 and window.kernel[1] > LARGEST_WIDE_WINDOW and spatial(x.shape)[0] > 1
+    if is_long and x.shape[0] > 1 and g.place(x, channel_last(4)).role is not Role.INPUT:
+        return _image_by_image(g, x, kernel, b, window, group)  # At 16 bits HTP mixes up such a batch.
     return _ordinary(g, x, kernel, b, window, group)
+
+
+def _image_by_image(
+    g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int
+) -> Value:
+    images, shape = (cut(g, x, {0: range(n, n + 1)}) for n in range(x.shape[0])), (1, *g.shape[1:])
+    results = [convolve(g, "Conv2d", each, kernel, b, shape, group=group, **window.params) for each in images]
+    return join(g, results, 0, weighted_format(g, x, kernel))
+
+
+def _without_empty_windows(g: Builder, x: Value, window: Window) -> tuple[Value, Window]:
+    """HTP can get a window wrong that lies wholly in the padding. So that much is padded first."""
+    reach = (np.array(window.kernel) - 1) * window.dilations
+    excess = np.maximum(np.array(window.pads) - reach[:, None], 0)
+    amounts = dict(zip(range(len(x.shape))[:1:-1], map(tuple, excess[::-1].tolist()), strict=False))
+    pads = [(before, after) for before, after in (window.pads - excess).tolist()]
+    return padded(g, x, amounts, "constant"), replace(window, pads=pads)
 
 
 def _is_wide(w: Value) -> bool:
@@ -77,7 +100,14 @@ def _narrow_if_large(g: Builder, w: Value, window: Window, group: int, axis: int
 
 
 def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int) -> Value:
-    last, width = len(x.shape) - 1, x.shape[-1]
+    last = len(x.shape) - 1
+    if spatial(x.shape)[0] == 1 and window.kernel == [1, 1] and not any(map(any, window.pads)):
+        # HTP folds one row into eight if it can, and would then apply the stride to those.
+        x, window = (
+            cut(g, x, {last: range(0, x.shape[-1], window.strides[-1])}),
+            replace(window, strides=[1, 1]),
+        )
+    width = x.shape[-1]
     reach = (window.kernel[-1] - 1) * window.dilations[-1]
     is_folded = len(window.kernel) == 2 and spatial(x.shape)[0] == 1 and width % 8 == 0
     overhangs = is_folded and 8 * max(*window.pads[-1], reach // 2) > width

@@ -1,0 +1,164 @@
+"""Cuts, pads and joins, and the ops that misread them.
+
+HTP keeps tensors in tiles, and these three move no data where they can help it. Their results then start
+inside a tile, or have other values beside them, which not every kernel allows for.
+"""
+
+import math
+
+import numpy as np
+
+from htpforge.qnn.checks import LAYERS
+from htpforge.qnn.graph import DataType, Node, Scalar, Tensor
+from htpforge.qnn.lowering.around import CUTS, Around, Rule, is_relu
+from htpforge.qnn.lowering.speedups.splice import does, integers
+
+_TILE = np.array([1, 8, 8, 32])
+
+
+def _cut_between_joins(around: Around, node: Node, name: str) -> bool:
+    """As in a roll over two axes. The compiler mixes up the parts, fails, or writes over other tensors."""
+    maker = around.maker_before_relus(name)
+    is_joined = maker is not None and maker.type in ("Concat", "Pad")
+    return node.type in CUTS and is_joined and "Concat" in around.read_by(node, CUTS)
+
+
+def _padded_then_transposed(around: Around, node: Node, name: str) -> bool:
+    """The compiler merges the two paddings, whatever value the first one has."""
+    return node.type == "TransposeConv2d" and name == node.inputs[0] and around.made_by(name) == "Pad"
+
+
+def _padded_then_reduced(around: Around, node: Node, name: str) -> bool:
+    """After a Resize, the reduction would read other values than the padding."""
+    return node.type.startswith("Reduce") and around.made_by(name) == "Pad"
+
+
+def _normalized_with_a_constant(around: Around, node: Node, name: str) -> bool:
+    """The compiler finds no kernel for the constant part."""
+    maker = around.maker(name)
+    is_joined = maker is not None and maker.type == "Concat" and node.type == "InstanceNorm"
+    return bool(is_joined and maker and any(around.tensors[part].data is not None for part in maker.inputs))
+
+
+def _window_over_a_seam(around: Around, node: Node, name: str) -> bool:
+    """A join moves no data, and a window over the seam between two sets of rows reads past the first."""
+    is_convolution = node.type in LAYERS and node.type != "FullyConnected"
+    has_window = is_convolution and (_has_window(around, node) or around.made_by(name) == "StridedSlice")
+    return (has_window or node.type == "Batchnorm") and name == node.inputs[0] and _has_seam(around, name)
+
+
+def _has_seam(around: Around, name: str) -> bool:
+    maker = around.maker(name, CUTS)
+    if maker is None or not (maker.type == "Concat" or is_relu(maker)):
+        return False
+    channels = Scalar(DataType.UINT_32, len(around.tensors[maker.outputs[0]].shape) - 1)
+    is_spatial = maker.type == "Concat" and maker.params["axis"] != channels
+    return is_spatial or any(_has_seam(around, part) for part in maker.inputs)
+
+
+def _pads(node: Node) -> bool:
+    amounts = node.params.get("pad_amount")
+    is_padded = isinstance(amounts, Tensor) and amounts.data is not None and bool(amounts.data.any())
+    return is_padded or node.type == "TransposeConv2d"
+
+
+def _start(around: Around, cut: Node, name: str) -> np.ndarray:
+    """Where the part of a cut that has become this tensor starts, as batch, row, column and channel."""
+    start = np.zeros(len(around.tensors[cut.inputs[0]].shape), int)
+    if cut.type == "Split":
+        while name not in cut.outputs:
+            name = around.makers[name].inputs[0]
+        start[integers(cut, "axis")] = [0, *integers(cut, "split_index")][cut.outputs.index(name)]
+    else:
+        start += np.array(integers(cut, "ranges"))[:, 0]
+    return np.r_[0, 0, 0, start][-4:]
+
+
+def _has_window(around: Around, node: Node) -> bool:
+    if node.type in LAYERS - {"FullyConnected"}:
+        return around.tensors[node.inputs[1]].shape[:2] != (1, 1) or max(integers(node, "stride")) > 1
+    return node.type.startswith("Pool")
+
+
+def _scales_channels(around: Around, node: Node) -> bool:
+    """The compiler makes a depthwise layer of that."""
+    factors = [x for x in map(around.tensors.__getitem__, node.inputs) if x.data is not None]
+    is_row = any(1 < x.shape[-1] == math.prod(x.shape) and x.dtype.bits == 8 for x in factors)
+    return node.type == "Batchnorm" or (does(node, "Mul") and is_row)
+
+
+def _window_on_a_cut(around: Around, node: Node, name: str) -> bool:
+    """What the cut left out would be read as the padding, or in the place of the first rows or channels."""
+    cut = around.maker_before_relus(name)
+    if cut is None or cut.type not in CUTS:
+        return False
+    is_scaling = _scales_channels(around, node)
+    if not is_scaling and (name != node.inputs[0] or not (_has_window(around, node) or _pads(node))):
+        return False
+    if _pads(node) and around.tensors[cut.inputs[0]].shape[:-1] != around.tensors[cut.outputs[0]].shape[:-1]:
+        return True
+    *rows, channel = _start(around, cut, name) % _TILE
+    is_dense = node.type == "Conv2d" and max(integers(node, "stride")) == 1
+    return any(rows) or bool(channel and cut.type == "Split" and not is_dense)
+
+
+def _window_on_a_pad(around: Around, node: Node, name: str) -> bool:
+    """The compiler adds the border to the reader's own, which a pool leaves out and a layer may not bear."""
+    pad = around.maker_before_relus(name)
+    if pad is None or pad.type != "Pad" or name != node.inputs[0]:
+        return False
+    amounts = np.array(integers(pad, "pad_amount"))
+    if node.type in ("Conv2d", "DepthWiseConv2d") and len(amounts) == 4:
+        reach = (np.array(around.tensors[node.inputs[1]].shape[:2]) - 1) * integers(node, "dilation")
+        return bool((amounts[1:3] + integers(node, "pad_amount") > reach[:, None]).any())
+    return node.type.startswith("Resize") or (
+        node.type.startswith("Pool") and (_pads(node) or bool(amounts[:, 0].any()))
+    )
+
+
+def _padded_row(around: Around, node: Node, name: str) -> bool:
+    """At 16 bits, the compiler finds no way to move one row that starts with a border."""
+    pad, tensor = around.maker(name), around.tensors[name]
+    if pad is None or pad.type != "Pad" or tensor.dtype is not DataType.UFIXED_POINT_16:
+        return False
+    shape = around.tensors[pad.inputs[0]].shape
+    is_folded = len(shape) == 4 and shape[1] == 1 and shape[2] % 8 == 0
+    return is_folded and integers(pad, "pad_amount")[2][0] > 0 and not _has_window(around, node)
+
+
+def _normalized_after_a_join(around: Around, node: Node, name: str) -> bool:
+    """Quantized, the statistics take in the unused end of a tile. A grouped layer ends in a join too."""
+    maker = around.maker_before_relus(name) if node.type in ("GroupNorm", "InstanceNorm") else None
+    if maker is None or not around.tensors[name].encoding:
+        return False
+    channels = around.tensors[maker.outputs[0]].shape[-1]
+    if maker.type == "Concat":
+        widths = [around.tensors[part].shape[-1] for part in maker.inputs]
+    elif maker.type == "DepthWiseConv2d":
+        widths = [channels] * (around.tensors[maker.inputs[1]].dtype.bits == 16)
+    else:
+        groups = integers(maker, "group") if maker.type in LAYERS and "group" in maker.params else 1
+        widths = [channels // groups] * (groups > 1)
+    return any(width % _TILE[-1] for width in widths)
+
+
+def _joined_after_a_norm(around: Around, node: Node, name: str) -> bool:
+    """LayerNorm leaves rubbish at the unused end of a tile, where the next part's channels go."""
+    shape = around.tensors[name].shape
+    if node.type != "Concat" or integers(node, "axis") != len(shape) - 1 or name == node.inputs[-1]:
+        return False
+    return around.made_by(name, ("Convert",)) == "LayerNorm" and bool(shape[-1] % _TILE[-1])
+
+
+RULES: list[Rule] = [
+    _cut_between_joins,
+    _padded_then_transposed,
+    _padded_then_reduced,
+    _normalized_with_a_constant,
+    _window_over_a_seam,
+    _window_on_a_cut,
+    _window_on_a_pad,
+    _padded_row,
+    _normalized_after_a_join,
+    _joined_after_a_norm,
+]

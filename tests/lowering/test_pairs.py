@@ -1,0 +1,46 @@
+"""A slice of benchmarks/pairs.py."""
+
+import random
+from itertools import product
+
+import pytest
+from blocks import BLOCKS
+from hunt import RIGHT
+from pairs import BATCH, SETTINGS, try_chains
+
+MISREAD = {
+    "rows": [("cut-rows", "conv3-unpadded"), ("split-rows", "mean2/2"), ("cut-rows", "affine")],
+    "columns": [("cut-columns", block) for block in ("depthwise3-unpadded", "mean2/2", "max2/2", "conv1/2")],
+    "channels": [("split-channels", block) for block in ("depthwise3", "mean3", "affine", "conv1/2")],
+    "pads": [("pad-before", block) for block in ("max5", "mean2/2", "conv3", "conv1", "residual", "dense")],
+    "norms": [("join-channels", "group-norm"), ("grouped3", "instance-norm"), ("depthwise5/2", "group-norm")],
+    "others": [
+        ("layer-norm", "join-channels"),
+        ("relu", "prelu"),
+        ("residual", "conv1/2"),
+        ("relu", "conv9/2"),
+    ],
+}
+
+
+def wrong(setting, chains):
+    verdicts = try_chains(setting, chains)
+    assert len(verdicts) > len(chains) / 2
+    return {chain: text for chain, text in verdicts.items() if text != RIGHT}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [*SETTINGS[:2], *(pytest.param(each, marks=pytest.mark.slow) for each in SETTINGS[2:])],
+    ids=str,
+)
+def test_neighbours_that_htp_gets_wrong_as_they_stand_are_right(setting):
+    assert wrong(setting, [chain for chains in MISREAD.values() for chain in chains]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+def test_pairs_of_blocks_are_right(setting):
+    assert (
+        wrong(setting, random.Random(str(setting)).sample(list(product(BLOCKS, repeat=2)), 2 * BATCH)) == {}
+    )
