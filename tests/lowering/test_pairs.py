@@ -13,6 +13,12 @@ MISREAD = {
     "columns": [("cut-columns", block) for block in ("depthwise3-unpadded", "mean2/2", "max2/2", "conv1/2")],
     "channels": [("split-channels", block) for block in ("depthwise3", "mean3", "affine", "conv1/2")],
     "pads": [("pad-before", block) for block in ("max5", "mean2/2", "conv3", "conv1", "residual", "dense")],
+    "seams": [
+        ("pad-before", "pad-after"),
+        ("pad-after", "nearest"),
+        ("cut-end", "conv1/2"),
+        ("join-rows", "affine"),
+    ],
     "norms": [("join-channels", "group-norm"), ("grouped3", "instance-norm"), ("depthwise5/2", "group-norm")],
     "others": [
         ("layer-norm", "join-channels"),

@@ -94,6 +94,22 @@ def test_compensated_rounding_beats_the_nearest_on_correlated_inputs():
     )
 
 
+def test_a_few_columns_are_enough_to_round_along_an_outlier():
+    random = np.random.default_rng(0)
+    outlier = random.standard_normal((256, 1))
+    outlier[:3] = 30  # As on a transformer's special tokens.
+
+    def draw(count):
+        values = outlier * random.standard_normal(count) + 0.1 * random.standard_normal((256, count))
+        return values[None].astype(np.float32)
+
+    moments, unseen, steps = Moments(), draw(500), random.uniform(-60, 60, (1, 40, 256))
+    moments.add(draw(8), np.zeros((1, 40, 8), np.float32))
+    whole, _ = Fit(moments, has_bias=False).round(steps, -127, 127)
+    errors = [np.square((each - steps) @ unseen).sum() for each in (whole, np.rint(steps))]
+    assert errors[0] < errors[1] / 50
+
+
 @pytest.mark.parametrize("count", [4, 3000])
 def test_inputs_that_never_vary_are_fitted_by_the_bias(count):
     columns, moments = np.repeat(3 * noise(1, 600, 1), count, 2), Moments()

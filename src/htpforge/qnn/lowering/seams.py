@@ -44,7 +44,8 @@ def _window_over_a_seam(around: Around, node: Node, name: str) -> bool:
     """A join moves no data, and a window over the seam between two sets of rows reads past the first."""
     is_convolution = node.type in LAYERS and node.type != "FullyConnected"
     has_window = is_convolution and (_has_window(around, node) or around.made_by(name) == "StridedSlice")
-    return (has_window or node.type == "Batchnorm") and name == node.inputs[0] and _has_seam(around, name)
+    is_touchy = (has_window and name == node.inputs[0]) or _scales_channels(around, node)
+    return is_touchy and _has_seam(around, name)
 
 
 def _has_seam(around: Around, name: str) -> bool:
@@ -95,10 +96,12 @@ def _window_on_a_cut(around: Around, node: Node, name: str) -> bool:
     is_scaling = _scales_channels(around, node)
     if not is_scaling and (name != node.inputs[0] or not (_has_window(around, node) or _pads(node))):
         return False
-    if _pads(node) and around.tensors[cut.inputs[0]].shape[:-1] != around.tensors[cut.outputs[0]].shape[:-1]:
+    is_spatial = around.tensors[cut.inputs[0]].shape[:-1] != around.tensors[cut.outputs[0]].shape[:-1]
+    is_strided = node.type == "Conv2d" and max(integers(node, "stride")) > 1
+    if is_spatial and (_pads(node) or is_strided):
         return True
     *rows, channel = _start(around, cut, name) % _TILE
-    is_dense = node.type == "Conv2d" and max(integers(node, "stride")) == 1
+    is_dense = node.type == "Conv2d" and not is_strided
     return any(rows) or bool(channel and cut.type == "Split" and not is_dense)
 
 
@@ -111,9 +114,7 @@ def _window_on_a_pad(around: Around, node: Node, name: str) -> bool:
     if node.type in ("Conv2d", "DepthWiseConv2d") and len(amounts) == 4:
         reach = (np.array(around.tensors[node.inputs[1]].shape[:2]) - 1) * integers(node, "dilation")
         return bool((amounts[1:3] + integers(node, "pad_amount") > reach[:, None]).any())
-    return node.type.startswith("Resize") or (
-        node.type.startswith("Pool") and (_pads(node) or bool(amounts[:, 0].any()))
-    )
+    return node.type == "Pad" or (node.type.startswith("Pool") and (_pads(node) or bool(amounts[:, 0].any())))
 
 
 def _padded_row(around: Around, node: Node, name: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 BLOCK = 32
 
 REFIT_CAUTION = 8  # a refit learns from the noise of few samples, so it is damped this much more
+MOST_DOUBT = 0.2  # in rounding, since even a few columns show the outliers that make most of its error
 
 
 @dataclass
@@ -46,8 +47,9 @@ class Fit:
         diagonal = np.einsum("gii->gi", gram)
         doubt = 0.003 + power.shape[1] / moments.count
         variances = np.maximum(diagonal, 0)
-        self._ridge = doubt * (variances + 0.05 * variances.mean(1, keepdims=True)) + 1e-5 * power + 1e-20
-        diagonal += self._ridge
+        spread, floor = variances + 0.05 * variances.mean(1, keepdims=True), 1e-5 * power + 1e-20
+        self._ridge = doubt * spread + floor
+        diagonal += min(doubt, MOST_DOUBT) * spread + max(doubt / MOST_DOUBT, 1) * floor
         self._gram = gram
         try:
             self._factorize()

@@ -81,6 +81,8 @@ def _native(g: Builder, x: Value, weights: dict[int, np.ndarray]) -> Value | Non
     if layout is None:
         return None
     for type, sampled in (("ResizeNearestNeighbor", _nearest), ("ResizeBilinear", _linear)):
+        if sampled is _nearest and g.draft.makers.get(id(g.activation(x).tensor)) == "Pad":
+            continue  # The compiler can crash on that.
         for rule, (corners, centers) in RULES.items():
             if all(
                 _is_like(matrix, sampled(len(matrix), matrix.shape[1], rule)) for matrix in weights.values()
