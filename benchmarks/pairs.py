@@ -1,6 +1,6 @@
 """Every block of blocks.py after every other, on the emulator, against ONNX Runtime.
 
-    python benchmarks/pairs.py [--settings N ...] [--first BLOCK ...] [--second BLOCK ...] [--jobs 2]
+    python benchmarks/pairs.py [--settings N ...] [--first BLOCK ...] [--second BLOCK ...] [--triples N]
 
 Most of HTP's faults take two neighbours, which random graphs seldom put side by side. It ends with 1 after
 any wrong answer, crash or hang.
@@ -8,6 +8,7 @@ any wrong answer, crash or hang.
 
 import argparse
 import contextlib
+import random
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -38,6 +39,8 @@ SETTINGS = [
     Setting("SM8550", "w8a8", (2, 24, 7, 7), on_input=True),
     Setting("SM8550", "w16a16", (1, 40, 10, 12)),
     Setting("SM8350", "w8a16", (2, 16, 12, 20)),
+    Setting("SM8650", "w8a16", (1, 96, 5, 22)),
+    Setting("SM8650", "w8a16", (1, 72, 6, 6), on_input=True),
 ]
 
 
@@ -69,10 +72,13 @@ def main() -> int:
     parser.add_argument("--settings", type=int, nargs="+", default=range(len(SETTINGS)), metavar="N")
     for side in ("--first", "--second"):
         parser.add_argument(side, nargs="+", choices=list(BLOCKS), default=list(BLOCKS), metavar="BLOCK")
+    parser.add_argument("--triples", type=int, default=0, help="try so many random chains of three instead")
     parser.add_argument("--jobs", type=int, default=2)
     given, faults = parser.parse_args(), 0
-    pairs: list[Chain] = list(product(given.first, given.second))
-    batches = [pairs[start : start + BATCH] for start in range(0, len(pairs), BATCH)]
+    chains: list[Chain] = list(product(given.first, given.second))
+    if given.triples:
+        chains = random.Random(0).sample(list(product(given.first, given.second, BLOCKS)), given.triples)
+    batches = [chains[start : start + BATCH] for start in range(0, len(chains), BATCH)]
     with ProcessPoolExecutor(given.jobs) as pool:
         for number in given.settings:
             results = pool.map(try_chains, [SETTINGS[number]] * len(batches), batches)

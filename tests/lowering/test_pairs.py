@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 from blocks import BLOCKS
 from hunt import RIGHT
-from pairs import BATCH, SETTINGS, try_chains
+from pairs import BATCH, SETTINGS, Setting, try_chains
 
 MISREAD = {
     "rows": [("cut-rows", "conv3-unpadded"), ("split-rows", "mean2/2"), ("cut-rows", "affine")],
@@ -42,6 +42,20 @@ def wrong(setting, chains):
 )
 def test_neighbours_that_htp_gets_wrong_as_they_stand_are_right(setting):
     assert wrong(setting, [chain for chains in MISREAD.values() for chain in chains]) == {}
+
+
+@pytest.mark.parametrize(
+    ("setting", "chain"),
+    [
+        (Setting("SM8650", "w8a16", (1, 32, 20, 20)), "cut-columns join-channels conv3-unpadded"),
+        (Setting("SM8650", "w8a8", (1, 8, 28, 28)), "cut-columns join-channels affine"),
+        (Setting("SM8550", "w8a16", (1, 96, 2, 33), True), "split-rows cut-channels conv3"),
+        (Setting("SM8350", "w8a8", (1, 96, 24), True), "cut-rows pad-before shift"),
+        (Setting("SM8350", "w8a8", (1, 96, 50), True), "cut-channels pad-reflect group-norm"),
+    ],
+)
+def test_a_cut_is_not_misread_through_another_op_that_moves_no_data(setting, chain):
+    assert wrong(setting, [tuple(chain.split())]) == {}
 
 
 @pytest.mark.slow

@@ -15,14 +15,14 @@ class Around:
 
     def __init__(self, graph: Graph) -> None:
         self.tensors = graph.tensors
-        self.makers = {name: node for node in graph.nodes for name in node.outputs}
+        self._makers = {name: node for node in graph.nodes for name in node.outputs}
         self._readers = defaultdict(list)
         for node in graph.nodes:
             for name in node.inputs:
                 self._readers[name].append(node)
 
     def maker(self, name: str, through: tuple[str, ...] = ()) -> Node | None:
-        while (node := self.makers.get(name)) and node.type in ("Reshape", *through):
+        while (node := self._makers.get(name)) and node.type in ("Reshape", *through):
             name = node.inputs[0]
         return node
 
@@ -31,8 +31,18 @@ class Around:
             name = node.inputs[0]
         return node
 
+    def moves_behind(self, name: str) -> dict[str, Node]:
+        """The cuts, joins and reshapes whose data the tensor may still share, by their results."""
+        found, pending = dict[str, Node](), [name]
+        for result in pending:
+            node = self._makers.get(result)
+            if node and result not in found and (node.type in (*CUTS, "Concat", "Reshape") or is_relu(node)):
+                found[result] = node
+                pending += node.inputs
+        return found
+
     def origin(self, name: str) -> str:
-        while (node := self.makers.get(name)) and node.type in ("Reshape", *RECODINGS):
+        while (node := self._makers.get(name)) and node.type in ("Reshape", *RECODINGS):
             name = node.inputs[0]
         return name
 

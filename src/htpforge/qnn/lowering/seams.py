@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from htpforge.qnn.checks import LAYERS
-from htpforge.qnn.graph import DataType, Node, Scalar, Tensor
-from htpforge.qnn.lowering.around import CUTS, Around, Rule, is_relu
+from htpforge.qnn.graph import DataType, Node, Tensor
+from htpforge.qnn.lowering.around import CUTS, Around, Rule
 from htpforge.qnn.lowering.speedups.splice import does, integers
 
 _TILE = np.array([1, 8, 8, 32])
@@ -49,12 +49,10 @@ def _window_over_a_seam(around: Around, node: Node, name: str) -> bool:
 
 
 def _has_seam(around: Around, name: str) -> bool:
-    maker = around.maker(name, CUTS)
-    if maker is None or not (maker.type == "Concat" or is_relu(maker)):
-        return False
-    channels = Scalar(DataType.UINT_32, len(around.tensors[maker.outputs[0]].shape) - 1)
-    is_spatial = maker.type == "Concat" and maker.params["axis"] != channels
-    return is_spatial or any(_has_seam(around, part) for part in maker.inputs)
+    return any(
+        maker.type == "Concat" and integers(maker, "axis") < len(around.tensors[result].shape) - 1
+        for result, maker in around.moves_behind(name).items()
+    )
 
 
 def _pads(node: Node) -> bool:
@@ -63,16 +61,14 @@ def _pads(node: Node) -> bool:
     return is_padded or node.type == "TransposeConv2d"
 
 
-def _start(around: Around, cut: Node, name: str) -> np.ndarray:
-    """Where the part of a cut that has become this tensor starts, as batch, row, column and channel."""
-    start = np.zeros(len(around.tensors[cut.inputs[0]].shape), int)
+def _start(around: Around, cut: Node, part: str) -> np.ndarray:
+    """Where the part starts: batch, row, column and channel."""
+    start = np.zeros(4 + len(around.tensors[part].shape), int)
     if cut.type == "Split":
-        while name not in cut.outputs:
-            name = around.makers[name].inputs[0]
-        start[integers(cut, "axis")] = [0, *integers(cut, "split_index")][cut.outputs.index(name)]
+        start[4 + integers(cut, "axis")] = [0, *integers(cut, "split_index")][cut.outputs.index(part)]
     else:
-        start += np.array(integers(cut, "ranges"))[:, 0]
-    return np.r_[0, 0, 0, start][-4:]
+        start[4:] = np.array(integers(cut, "ranges"))[:, 0]
+    return start[-4:]
 
 
 def _has_window(around: Around, node: Node) -> bool:
@@ -90,19 +86,29 @@ def _scales_channels(around: Around, node: Node) -> bool:
 
 def _window_on_a_cut(around: Around, node: Node, name: str) -> bool:
     """What the cut left out would be read as the padding, or in the place of the first rows or channels."""
-    cut = around.maker_before_relus(name)
-    if cut is None or cut.type not in CUTS:
+    has_window = name == node.inputs[0] and (_has_window(around, node) or _pads(node))
+    if not (has_window or _scales_channels(around, node)):
         return False
-    is_scaling = _scales_channels(around, node)
-    if not is_scaling and (name != node.inputs[0] or not (_has_window(around, node) or _pads(node))):
-        return False
-    is_spatial = around.tensors[cut.inputs[0]].shape[:-1] != around.tensors[cut.outputs[0]].shape[:-1]
     is_strided = node.type == "Conv2d" and max(integers(node, "stride")) > 1
-    if is_spatial and (_pads(node) or is_strided):
-        return True
-    *rows, channel = _start(around, cut, name) % _TILE
     is_dense = node.type == "Conv2d" and not is_strided
-    return any(rows) or bool(channel and cut.type == "Split" and not is_dense)
+    for part, cut in around.moves_behind(name).items():
+        if cut.type not in CUTS:
+            continue
+        *rows, channel = _start(around, cut, part) % _TILE
+        is_spatial = around.tensors[cut.inputs[0]].shape[:-1] != around.tensors[cut.outputs[0]].shape[:-1]
+        if any(rows) or (is_spatial and (_pads(node) or is_strided)):
+            return True
+        if channel and cut.type == "Split" and not is_dense:
+            return True
+    return False
+
+
+def _border_beside_a_cut(around: Around, node: Node, name: str) -> bool:
+    """The compiler takes a constant for padding, and reads there what the cut left out."""
+    cut = around.maker_before_relus(name)
+    if node.type != "Concat" or cut is None or cut.type not in CUTS:
+        return False
+    return any(around.tensors[part].data is not None for part in node.inputs)
 
 
 def _window_on_a_pad(around: Around, node: Node, name: str) -> bool:
@@ -135,6 +141,8 @@ def _normalized_after_a_join(around: Around, node: Node, name: str) -> bool:
     channels = around.tensors[maker.outputs[0]].shape[-1]
     if maker.type == "Concat":
         widths = [around.tensors[part].shape[-1] for part in maker.inputs]
+    elif maker.type in (*CUTS, "Pad"):
+        widths = [channels]
     elif maker.type == "DepthWiseConv2d":
         widths = [channels] * (around.tensors[maker.inputs[1]].dtype.bits == 16)
     else:
@@ -158,6 +166,7 @@ RULES: list[Rule] = [
     _normalized_with_a_constant,
     _window_over_a_seam,
     _window_on_a_cut,
+    _border_beside_a_cut,
     _window_on_a_pad,
     _padded_row,
     _normalized_after_a_join,
