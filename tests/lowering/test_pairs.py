@@ -19,6 +19,7 @@ MISREAD = {
         ("cut-end", "conv1/2"),
         ("join-rows", "affine"),
     ],
+    "groups": [(block, "group-norm") for block in ("swish", "residual", "max2/2")],
     "norms": [("join-channels", "group-norm"), ("grouped3", "instance-norm"), ("depthwise5/2", "group-norm")],
     "others": [
         ("layer-norm", "join-channels"),
@@ -56,6 +57,11 @@ def test_neighbours_that_htp_gets_wrong_as_they_stand_are_right(setting):
 )
 def test_a_cut_is_not_misread_through_another_op_that_moves_no_data(setting, chain):
     assert wrong(setting, [tuple(chain.split())]) == {}
+
+
+@pytest.mark.parametrize("channels", [96, 288])
+def test_groups_that_straddle_a_tile_are_normalized_whole(channels):
+    assert wrong(Setting("SM8650", "w8a16", (1, channels, 4, 8)), MISREAD["groups"]) == {}
 
 
 @pytest.mark.slow

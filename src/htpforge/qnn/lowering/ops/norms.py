@@ -1,17 +1,21 @@
 """Normalizations."""
 
-from math import prod
+from dataclasses import replace
+from math import lcm, prod
 
 import numpy as np
 
+from htpforge.model.encoding import Encoding
 from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import Layout, arrange, in_order
 from htpforge.qnn.lowering.ops.elementwise import binary
+from htpforge.qnn.lowering.ops.shapes import cut
+from htpforge.qnn.lowering.ops.windows import Window
 from htpforge.qnn.lowering.registry import lowers
-from htpforge.qnn.lowering.values import Constant, Value, known
-from htpforge.qnn.lowering.weights import bias, second_factor
+from htpforge.qnn.lowering.values import Activation, Constant, Value, known
+from htpforge.qnn.lowering.weights import bias, layer_inputs, second_factor
 
 _LEAST_RATIO = 2**-10
 
@@ -61,7 +65,7 @@ def instance_norm(g: Builder, x: Value, scale: Value, shift: Value, *, epsilon: 
     return _normalize(g, "InstanceNorm", x, _image(x), scale, shift, epsilon=epsilon)
 
 
-@lowers("GroupNormalization", to="GroupNorm")
+@lowers("GroupNormalization", to="GroupNorm Conv2d")
 def group_norm(
     g: Builder,
     x: Value,
@@ -72,7 +76,32 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    return _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=num_groups)
+    """HTP can part a quantized group that straddles 32 channels, unless a layer has written those. So one
+    copies them. Past 256, it also adds empty groups, up to a multiple of 64 channels."""
+    channels, size, x = x.shape[1], x.shape[1] // num_groups, g.activation(x, g.result_format(x, scale))
+    if x.format.is_quantized and channels > 32 and channels % 64 and size % 32 and 32 % size:
+        extra = -channels % lcm(size, 64) if channels > 256 else 0
+        if extra or g.draft.makers.get(id(x.tensor)) != "Conv2d":
+            x = _copied(g, x, channels + extra)
+        if extra:
+            scale, shift = (_lengthened(each, extra) for each in (scale, shift))
+    y = _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=x.shape[1] // size)
+    return cut(g, y, {1: range(channels)})
+
+
+def _copied(g: Builder, x: Activation, channels: int) -> Activation:
+    """By a convolution. Further channels are zero."""
+    steps = 127 * np.eye(x.shape[1], channels, dtype=np.int8)[None, None]
+    ones = Constant(f"{g.step.name}_identity", steps, Encoding.of("int8", 1 / 127))
+    inputs = layer_inputs(g, g.place(x, _image(x)), ones, None, 3, channels, x.format)
+    window, shape = Window([1, 1], [1, 1], [1, 1], [(0, 0), (0, 0)]), (x.shape[0], channels, *x.shape[2:])
+    return g.op("Conv2d", inputs, _image(x), x.format, shape, group=1, **window.params)
+
+
+def _lengthened(row: Value, extra: int) -> Constant:
+    if not isinstance(row, Constant) or (row.encoding and row.encoding.axis is not None):
+        return Constant("row", np.pad(known(row, "scale and bias"), (0, extra), "edge"))
+    return replace(row, data=np.pad(row.data, (0, extra), "edge"))
 
 
 @lowers("BatchNormalization", to="Batchnorm ElementWiseBinary")
@@ -164,5 +193,5 @@ def _normalize(
     gain = second_factor(g, scale, format.with_bits(8) if is_narrow else format)  # 16-bit gains need v73.
     data, gains = g.place(x, layout, format), g.dense(gain)
     return g.op(
-        type, [data, gains, bias(g, shift, data, gains, scale.shape[0])], layout, format, g.shape, **params
+        type, [data, gains, bias(g, shift, data, gains, scale.shape[0])], layout, format, x.shape, **params
     )
