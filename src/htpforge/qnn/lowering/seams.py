@@ -104,9 +104,9 @@ def _window_on_a_cut(around: Around, node: Node, name: str) -> bool:
 
 
 def _border_beside_a_cut(around: Around, node: Node, name: str) -> bool:
-    """The compiler takes a constant for padding, and reads there what the cut left out."""
-    cut = around.maker_before_relus(name)
-    if node.type != "Concat" or cut is None or cut.type not in CUTS:
+    """The compiler takes a constant for padding, and reads there what a cut left out, or misplaces a Pad."""
+    maker = around.maker_before_relus(name)
+    if node.type != "Concat" or maker is None or maker.type not in (*CUTS, "Pad"):
         return False
     return any(around.tensors[part].data is not None for part in node.inputs)
 
