@@ -59,7 +59,7 @@ def test_a_cut_is_not_misread_through_another_op_that_moves_no_data(setting, cha
     assert wrong(setting, [tuple(chain.split())]) == {}
 
 
-@pytest.mark.parametrize("channels", [96, 288])
+@pytest.mark.parametrize("channels", [96, 288, 300])
 def test_groups_that_straddle_a_tile_are_normalized_whole(channels):
     assert wrong(Setting("SM8650", "w8a16", (1, channels, 4, 8)), MISREAD["groups"]) == {}
 

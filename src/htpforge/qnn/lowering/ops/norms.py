@@ -11,7 +11,7 @@ from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
 from htpforge.qnn.lowering.layouts import Layout, arrange, in_order
 from htpforge.qnn.lowering.ops.elementwise import binary
-from htpforge.qnn.lowering.ops.shapes import cut
+from htpforge.qnn.lowering.ops.shapes import cut, join
 from htpforge.qnn.lowering.ops.windows import Window
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Activation, Constant, Value, known
@@ -77,16 +77,25 @@ def group_norm(
     stash_type: int = 1,
 ) -> Value:
     """HTP can part a quantized group that straddles 32 channels, unless a layer has written those. So one
-    copies them. Past 256, it also adds empty groups, up to a multiple of 64 channels."""
+    copies them. Past 256, it also adds empty groups up to a multiple of 64 channels, or each runs alone."""
+
+    def normalized(part: Value, kept: range) -> Value:
+        rows = [scale, shift]
+        if kept != range(channels):
+            rows = [_picked(row, np.minimum(kept, channels - 1)) for row in rows]
+        return _normalize(g, "GroupNorm", part, _image(part), *rows, epsilon=epsilon, group=len(kept) // size)
+
     channels, size, x = x.shape[1], x.shape[1] // num_groups, g.activation(x, g.result_format(x, scale))
-    if x.format.is_quantized and channels > 32 and channels % 64 and size % 32 and 32 % size:
+    straddles = num_groups > 1 and channels > 32 and channels % 64 and size % 32 and 32 % size
+    if x.format.is_quantized and straddles:
         extra = -channels % lcm(size, 64) if channels > 256 else 0
+        if extra > channels:
+            groups = [range(start, start + size) for start in range(0, channels, size)]
+            parts = [normalized(cut(g, x, {1: kept}), kept) for kept in groups]
+            return join(g, parts, 1, g.result_format(x, scale))
         if extra or g.draft.makers.get(id(x.tensor)) != "Conv2d":
             x = _copied(g, x, channels + extra)
-        if extra:
-            scale, shift = (_lengthened(each, extra) for each in (scale, shift))
-    y = _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=x.shape[1] // size)
-    return cut(g, y, {1: range(channels)})
+    return cut(g, normalized(x, range(x.shape[1])), {1: range(channels)})
 
 
 def _copied(g: Builder, x: Activation, channels: int) -> Activation:
@@ -98,10 +107,10 @@ def _copied(g: Builder, x: Activation, channels: int) -> Activation:
     return g.op("Conv2d", inputs, _image(x), x.format, shape, group=1, **window.params)
 
 
-def _lengthened(row: Value, extra: int) -> Constant:
+def _picked(row: Value, indices: np.ndarray) -> Constant:
     if not isinstance(row, Constant) or (row.encoding and row.encoding.axis is not None):
-        return Constant("row", np.pad(known(row, "scale and bias"), (0, extra), "edge"))
-    return replace(row, data=np.pad(row.data, (0, extra), "edge"))
+        return Constant("row", known(row, "scale and bias")[indices])
+    return replace(row, data=row.data[indices])
 
 
 @lowers("BatchNormalization", to="Batchnorm ElementWiseBinary")
