@@ -154,14 +154,6 @@ def _sloped_after_a_relu(around: Around, node: Node, name: str) -> bool:
     return bool(source and slopes and source.zero == 0 < slopes.zero)
 
 
-def _transposed_after_one_tap(around: Around, node: Node, name: str) -> bool:
-    """At 8 bits on v68, the compiler can find no way to split the depthwise layer."""
-    maker = around.maker(name) if node.type == "Transpose" else None
-    if maker is None or maker.type != "DepthWiseConv2d" or around.tensors[name].dtype.bits != 8:
-        return False
-    return around.tensors[maker.inputs[1]].shape[:2] == (1, 1)
-
-
 RULES: list[Rule] = [
     _added_back,
     _rows_into_squares,
@@ -179,5 +171,4 @@ RULES: list[Rule] = [
     _clamped_before_a_softmax,
     _blocks_joined,
     _sloped_after_a_relu,
-    _transposed_after_one_tap,
 ]

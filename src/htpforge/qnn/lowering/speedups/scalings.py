@@ -21,6 +21,8 @@ def as_depthwise(s: Splice, node: Node) -> None:
     (x, values), y = found, s.tensors[node.outputs[0]]
     if any(other and _operands(s, other) for other in (s.makers.get(x.name), s.only_reader(node))):
         return  # The compiler joins two such ops, and two layers would round twice.
+    if any(reader.type == "Transpose" for reader in s.readers[y.name]):
+        return  # On v68 that may not compile.
     gain, shift = (values, 0 * values) if does(node, "Mul") else (np.ones_like(values), values)
     assert x.encoding and y.encoding
     scales = (np.abs(gain) / _WEIGHT).astype(np.float32)
