@@ -33,6 +33,8 @@ def cpu_session(model: onnx.ModelProto, *, as_written: bool = True) -> Session:
     options.log_severity_level = 4
     # malloc reuses what an earlier session freed; an arena cannot.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    # Packed weights are added up in another order than those that are fed, as a large model's are.
+    options.add_session_config_entry("session.disable_prepacking", "1")
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     weights = {tensor.name: to_array(tensor) for tensor in model.graph.initializer if is_mapped(tensor)}
