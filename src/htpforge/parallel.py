@@ -1,6 +1,7 @@
 """Work on several samples at once, with the results of working on them in turn."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,9 @@ Result = TypeVar("Result")
 
 _MOST_THREADS = 4  # Each holds a sample's memory, and more would mostly wait for the interpreter.
 _MOST_BYTES = 256 << 20
+
+READING_NUMPY = threading.Lock()
+"""numpy parses a file's header with `ast`, which in Python 3.11 can fail if two threads are in it."""
 
 
 def thread_count(bytes_each: int) -> int:

@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.parallel import READING_NUMPY
 from htpforge.samples.inputs import ModelInput
 
 MAX_ARRAY_BYTES = 2**31
@@ -16,9 +17,9 @@ MAX_ARRAY_BYTES = 2**31
 def load_numpy(path: Path, source: str) -> np.ndarray | dict[str, np.ndarray]:
     try:
         if path.suffix.lower() == ".npy":
-            with path.open("rb") as file:
+            with READING_NUMPY, path.open("rb") as file:
                 return _read_array(file)
-        with zipfile.ZipFile(path) as archive:
+        with READING_NUMPY, zipfile.ZipFile(path) as archive:
             return {name.removesuffix(".npy"): _read_array(archive.open(name)) for name in archive.namelist()}
     except Exception as error:  # numpy parses the header as Python, and zipfile has errors of its own.
         raise UserError(

@@ -11,6 +11,7 @@ import numpy as np
 
 from htpforge.errors import UserError
 from htpforge.model.arrays import Feed
+from htpforge.parallel import READING_NUMPY
 
 FORMAT_VERSION = 1
 
@@ -27,7 +28,7 @@ class Split:
         return len(self.files)
 
     def __getitem__(self, index: int) -> Feed:
-        with np.load(self.files[index], allow_pickle=False) as arrays:
+        with READING_NUMPY, np.load(self.files[index], allow_pickle=False) as arrays:
             return {name: arrays[f"input_{i}"] for i, name in enumerate(self.input_names)}
 
     def __iter__(self) -> Iterator[Feed]:
