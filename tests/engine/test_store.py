@@ -1,6 +1,7 @@
 """Hashing, the store, quoting and keys, without a build around them."""
 
 import json
+import shutil
 import subprocess
 import tracemalloc
 
@@ -66,6 +67,21 @@ def test_a_damaged_blob_is_a_miss_and_is_replaced_when_it_is_stored_again(tmp_pa
     assert store.blob_path(ref).read_text() == "good"
     store.blob_path(ref).chmod(0o644)
     store.blob_path(ref).write_text("evil")
+    with pytest.raises(NotStoredError):
+        store.copy_out(ref, tmp_path / "copy")
+
+
+def test_a_new_blob_that_is_damaged_while_it_is_copied_is_a_miss(tmp_path, monkeypatch):
+    (tmp_path / "file").write_text("good")
+    store, copy = Store(tmp_path / "store"), shutil.copyfileobj
+    blob = store.blob_path(ref := store.add(tmp_path / "file"))
+
+    def copy_damaged(*arguments):
+        blob.chmod(0o644)
+        blob.write_text("evil")
+        copy(*arguments)
+
+    monkeypatch.setattr(shutil, "copyfileobj", copy_damaged)
     with pytest.raises(NotStoredError):
         store.copy_out(ref, tmp_path / "copy")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from htpforge import __version__
 from htpforge.engine.keys.drift import CAUSES, Entry, drift, why_outputs_vary
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys, digest, recorded_outputs
+from htpforge.engine.store.content import hash_file
 from htpforge.engine.store.store import Outputs
 from htpforge.errors import UserError
 from htpforge.pipeline.files import write_json
@@ -111,19 +112,19 @@ class Lock:
         if self._locked is not None or not all(name in keys.done for name in names):
             return
         # Making every entry would be a good part of a run with nothing to do.
-        memory, path = keys.sources.memory, str(self._root / LOCK)
+        memory, path = keys.sources.memory, self._root / LOCK
         tasks = [keys.plan.tasks[name] for name in names]
         parts = [[keys.made[t.name].digest, keys.done[t.name], t.sources, t.options, t.env] for t in tasks]
         built = digest([list(keys.plan.tasks), names, parts])
         try:
-            if memory.lookups.get(LOCK) == [built, memory.hasher.snapshot(path).ref]:
+            if path.is_file() and memory.lookups.get(LOCK) == [built, hash_file(path)]:
                 return
             old = self._read_leniently(warn)
             entries = old | {name: self._entry(keys.made[name]) for name in names}
             new = {name: entries[name] for name in keys.plan.tasks if name in entries}
             if new != old:
-                write_json(self._root / LOCK, {"version": LOCK_VERSION, "tasks": new}, indent=2)
-            memory.lookups[LOCK] = [built, memory.hasher.snapshot(path).ref]
+                write_json(path, {"version": LOCK_VERSION, "tasks": new}, indent=2)
+            memory.lookups[LOCK] = [built, hash_file(path)]
         except NewerLockError as error:
             warn(f"{error.message} It was left as it is.")
         except OSError as error:

@@ -1,7 +1,8 @@
 """The content-addressed store: blobs by their sha256, and records that give a key's outputs.
 
-Everything appears by a rename, blobs before the record that names them, and every read is checked against
-its hash. So the store needs no repair after a crash, and whatever is lost or damaged is only a miss.
+Everything appears by a rename, blobs before the record that names them, and every read is checked: against
+the blob's stamp if this run made it, or else against its hash. So the store needs no repair after a crash,
+and whatever is lost or damaged is only a miss.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ from htpforge.engine.store.content import (
     sha256_of,
 )
 from htpforge.engine.store.locks import lock_on, named_lock
-from htpforge.pipeline.files import read_json, write_json
+from htpforge.pipeline.files import read_json, stamp, write_json
 
 RECORD_VERSION = 1
 
@@ -40,6 +41,7 @@ Reads = dict[str, str]
 """What a task was seen to read; see keys/reads.py."""
 
 _RECORDS_OF_A_KEY = 16
+_CHUNK = 1 << 18
 
 
 class NotStoredError(Exception):
@@ -102,10 +104,16 @@ def remove(path: str | Path) -> None:
 
 def _copy(source: BinaryIO, target: BinaryIO) -> str:
     digest = hashlib.sha256()
-    while chunk := source.read(1 << 18):
+    while chunk := source.read(_CHUNK):
         digest.update(chunk)
         target.write(chunk)
     return digest.hexdigest()
+
+
+def _step_back(path: str | Path) -> None:
+    """With its time a step back, even an edit within this clock tick changes a new file's stamp."""
+    written = os.stat(path)
+    os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns - 1))
 
 
 class Store:
@@ -115,6 +123,7 @@ class Store:
         self.linked: set[int] = set()  # The inodes that an output was a hard link to.
         self._scratch = folder / "tmp" / os.urandom(8).hex()
         self._serial = itertools.count()
+        self._made: dict[str, str] = {}  # The sha256 of each blob that this run made -> its stamp.
 
     def blob_path(self, sha256: str) -> Path:
         return self.folder.joinpath("blobs", sha256[:2], sha256)
@@ -208,11 +217,18 @@ class Store:
                 continue
             flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if inner.endswith("*") else 0o666
             with self.open_blob(sha256_of(inner)) as blob, open(os.open(path, flags, mode), "wb") as file:
-                self._check(sha256_of(inner), _copy(blob, file))
-            # With its time a step back, even an edit within this clock tick changes the file's stamp.
-            written = os.stat(path)
-            os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns - 1))
+                self._copy_blob(sha256_of(inner), blob, file)
+            _step_back(path)
         return listing
+
+    def _copy_blob(self, sha256: str, blob: BinaryIO, file: BinaryIO) -> None:
+        if (made := self._made.get(sha256)) == stamp(os.fstat(blob.fileno())):
+            shutil.copyfileobj(blob, file, _CHUNK)
+            if made == stamp(os.fstat(blob.fileno())):
+                return
+            blob.seek(0)
+            file.truncate(file.seek(0))
+        self._check(sha256, _copy(blob, file))
 
     def _adopt(self, file: str | Path, sha256: str) -> None:
         """Make a blob of a file that nothing else holds."""
@@ -222,7 +238,9 @@ class Store:
             return
         blob.parent.mkdir(parents=True, exist_ok=True)
         os.chmod(file, 0o444)
+        _step_back(file)
         os.replace(file, blob)
+        self._made[sha256] = stamp(os.stat(blob))
 
     def add_stream(self, source: BinaryIO) -> str:
         """Store bytes, and give their sha256."""
