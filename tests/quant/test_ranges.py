@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from htpforge.errors import UserError
 from htpforge.quant.core import ranges
@@ -36,3 +38,11 @@ def test_the_first_of_several_bad_samples_is_named(tmp_path, monkeypatch):
 def test_a_walks_peak_counts_the_tensors_that_are_alive_together():
     source = model("(float[10] x) => (float[10] y) { a = Relu(x) b = Neg(a) c = Abs(b) y = Add(c, x) }")
     assert Walker(read_model(source)).peak_bytes == 3 * 10 * 4
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 3000))
+def test_nodes_that_share_a_step_show_the_same_tensors_in_the_same_order(values_at_once):
+    source = block("Softmax")
+    net, (feed,) = read_model(source), feeds_for(source, 1)
+    np.testing.assert_equal(list(Walker(net, values_at_once)(feed)), list(Walker(net)(feed)))

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import orjson
 
 from htpforge.qnn.formats.weights import identifiers
 from htpforge.qnn.graph import DataType, Graph, Node, Role, Scalar, Tensor
@@ -185,8 +186,10 @@ def _array(lines: list[str], ctype: str, name: str, items: list[str], *, one_a_l
 def _literals(values: Any, dtype: DataType) -> tuple[str, list[str]]:
     """The C type, and a literal for each value. C has no half type, so those are written as their bits."""
     array = np.asarray(values, dtype.numpy).ravel()
-    if dtype is DataType.FLOAT_32:  # Nine digits bring back every float32 exactly.
-        return "float", [f"{x:.8e}f" if math.isfinite(x) else _not_finite(x) for x in array.tolist()]
+    if dtype is DataType.FLOAT_32:  # In the fewest digits that bring each back exactly.
+        texts = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].decode().split(",")
+        pairs = zip(texts, array.tolist(), strict=False)
+        return "float", [f"{text}f" if math.isfinite(x) else _not_finite(x) for text, x in pairs]
     if array.dtype.kind in "fb":
         array = array.view(f"u{array.itemsize}")
     return f"{array.dtype.name}_t", [str(value) for value in array.tolist()]

@@ -20,6 +20,12 @@ from htpforge.qnn.sdk import capi, library, worker
 
 CRASH = "crash"
 _LOADER_SETTINGS = ("LD_", "QEMU_")  # Any other variable would only move what the compiler allocates.
+# An empty stand-in for the top package, whose API the worker would take longer to import than its own code.
+_START = """import sys
+top = sys.modules["htpforge"] = type(sys)("htpforge")
+top.__path__ = [{package!r}]
+from {module} import serve
+serve(sys.argv[1])"""
 
 # Lines that the libraries log even when all is well.
 _NOISE = re.compile(
@@ -46,10 +52,8 @@ class Worker:
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # -S spares the start-up of site-packages. The libraries look for settings in the working directory.
-        root = str(Path(worker.__file__).parents[worker.__name__.count(".")])
-        code = (
-            f"import sys; sys.path.append({root!r}); from {worker.__name__} import serve; serve(sys.argv[1])"
-        )
+        package = str(Path(worker.__file__).parents[worker.__name__.count(".") - 1])
+        code = _START.format(package=package, module=worker.__name__)
         with _fixed_addresses() if compiles else contextlib.nullcontext():
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(self.folder)],

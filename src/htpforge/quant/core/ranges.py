@@ -16,6 +16,8 @@ from htpforge.quant.core.linear import Linear
 from htpforge.quant.core.run import Walker
 from htpforge.samples.store import Split
 
+VALUES_AT_ONCE = 2**19  # so that they are still in the CPU's cache when they are measured
+
 
 @dataclass
 class Measured:
@@ -66,7 +68,7 @@ class _Meter:
 
     def __init__(self, net: StaticModel, samples: Split, channel_axes: Mapping[str, int]) -> None:
         self.net, self.samples, self.channel_axes = net, samples, channel_axes
-        self.walk = Walker(net)
+        self.walk = Walker(net, VALUES_AT_ONCE)
         self.layers: dict[str, dict[str, int]] = {}  # a tensor -> its linear readers, with their channel axes
         self.softmax_axes: dict[str, int] = {}
         for node in net.nodes:

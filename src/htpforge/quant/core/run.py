@@ -8,7 +8,7 @@ import numpy as np
 
 from htpforge.errors import UserError
 from htpforge.model.arrays import Feed, is_worth_mapping
-from htpforge.model.static import StaticModel
+from htpforge.model.static import Node, StaticModel
 from htpforge.runtime import cpu_session
 
 
@@ -21,8 +21,9 @@ class CpuSession:
         constants = net.used_constants() if net.large else {}
         self._weights = {name: w for name, w in constants.items() if is_worth_mapping(w.dtype, w.size)}
         model = replace(net, inputs=[*net.inputs, *self._weights]).to_onnx()
+        is_depthwise = len(net.nodes) == 1 and _is_depthwise(net, net.nodes[0])
         try:
-            self._session = cpu_session(model, as_written=not _is_one_depthwise_layer(net))
+            self._session = cpu_session(model, as_written=not is_depthwise)
         except Exception as error:  # ONNX Runtime's exceptions have no common base
             raise UserError(
                 f"ONNX Runtime cannot run the model, so it cannot be calibrated: {error}",
@@ -40,27 +41,48 @@ class CpuSession:
             ) from None
 
 
-def _is_one_depthwise_layer(net: StaticModel) -> bool:
-    """There is nothing to fuse it with, and ONNX Runtime's own layout is four times as fast.
+def _is_depthwise(net: StaticModel, node: Node) -> bool:
+    """Alone, it has nothing to be fused with, and ONNX Runtime's own layout is four times as fast.
 
     In that layout, any other convolution would add up its channels in an order that depends on the CPU.
     """
-    if len(net.nodes) != 1 or (node := net.nodes[0]).op != "Conv":
-        return False
-    weights, groups = net.constants.get(node.inputs[1]), node.attributes.get("group", 1)
-    return weights is not None and groups > 1 and weights.shape[:2] == (groups, 1)
+    weights, groups = net.constants.get(node.input(1)), node.attributes.get("group", 1)
+    return node.op == "Conv" and weights is not None and groups > 1 and weights.shape[:2] == (groups, 1)
+
+
+def _stretches(net: StaticModel, most_values: int) -> list[list[Node]]:
+    """Runs of nodes that make fewer values than that. Any other is alone, as is a depthwise layer."""
+    found: list[list[Node]] = []
+    room = 0
+    for node in net.nodes:
+        made = sum(math.prod(net.shape(name)) for name in node.outputs if name)
+        made = most_values if _is_depthwise(net, node) else made
+        if made >= room:
+            found.append([])
+            room = most_values
+        found[-1].append(node)
+        room -= made
+    return found
 
 
 class Walker:
-    """Runs a net one node at a time. It shows every tensor, and holds only those that are still needed."""
+    """Runs a net step by step. It shows every tensor, and holds only those that are still needed.
 
-    def __init__(self, net: StaticModel) -> None:
-        self._net = net
-        self._sessions = [CpuSession(net.part([node], filter(None, node.outputs))) for node in net.nodes]
+    A step is one node. With `values_at_once`, small nodes share a step, which is quicker.
+    """
+
+    def __init__(self, net: StaticModel, values_at_once: int = 0) -> None:
+        self._net, steps = net, _stretches(net, values_at_once)
+        self._sessions = [
+            CpuSession(net.part(nodes, (name for node in nodes for name in node.outputs if name)))
+            for nodes in steps
+        ]
         last_use = {
-            name: index for index, node in enumerate(net.nodes) for name in (*node.inputs, *node.outputs)
+            name: index
+            for index, session in enumerate(self._sessions)
+            for name in (*session.inputs, *session.outputs)
         }
-        self._spent: list[list[str]] = [[] for _ in net.nodes]
+        self._spent: list[list[str]] = [[] for _ in steps]
         for name, index in last_use.items():
             if name in net.types and name not in net.outputs:
                 self._spent[index].append(name)
@@ -82,7 +104,7 @@ class Walker:
             yield from made.items()
 
     def steps(self, tensors: Mapping[str, np.ndarray], start: int = 0) -> Iterator[tuple[int, Feed, Feed]]:
-        """For each node: its index, the tensors alive before it, and those that it makes."""
+        """For each step: its index, the tensors alive before it, and those that it makes."""
         live = dict(tensors)
         for index in range(start, len(self._sessions)):
             made = self._sessions[index](live)
@@ -92,7 +114,7 @@ class Walker:
                 del live[name]
 
     def finish(self, tensors: Mapping[str, np.ndarray], start: int = 0) -> Feed:
-        """The net's outputs, from the tensors that are alive before node `start`."""
+        """The net's outputs, from the tensors that are alive before step `start`."""
         outputs = dict(tensors)
         for _, _, made in self.steps(tensors, start):
             outputs |= {name: values for name, values in made.items() if name in self._net.outputs}

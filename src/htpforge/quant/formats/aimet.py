@@ -5,6 +5,7 @@ import statistics
 from typing import Any
 
 import onnx
+import orjson
 
 from htpforge.model.encoding import Encoding
 from htpforge.model.ops import QDQ
@@ -42,7 +43,8 @@ def encodings_json(model: onnx.ModelProto, *, random_samples: bool = False) -> s
     parts = ['"version": "1.0.0"', f'"producer": {json.dumps(producer)}', '"excluded_layers": []']
     parts.append(f'"quantizer_args": {json.dumps(_quantizer_args(activations, constants))}')
     for title, entries in sections.items():
-        parts.append(f'"{title}": [' + ",".join(f"\n  {json.dumps(entry)}" for entry in entries) + "\n ]")
+        lines = (orjson.dumps(entry, option=orjson.OPT_SERIALIZE_NUMPY).decode() for entry in entries)
+        parts.append(f'"{title}": [' + ",".join(f"\n  {line}" for line in lines) + "\n ]")
     return "{\n " + ",\n ".join(parts) + "\n}\n"
 
 
@@ -82,7 +84,7 @@ def _entry(name: str, grid: Encoding) -> dict[str, Any]:
         "bw": grid.bits,
         "enc_type": "PER_TENSOR" if grid.axis is None else "PER_CHANNEL",
         "is_sym": lowest < 0 and not grid.zero_point.any(),
-        "scale": [float(f"{scale:.9g}") for scale in grid.scale.ravel().tolist()],
+        "scale": grid.scale.ravel(),
         "offset": (lowest - grid.zero_point).ravel().tolist(),
     } | ({"enc_type": "PER_BLOCK", "block_size": grid.block_size} if grid.block_size else {})
 
