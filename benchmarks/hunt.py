@@ -15,7 +15,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -43,6 +43,7 @@ TARGETS = [
 NOISE_ALLOWED, ERROR_ALLOWED = 4, 0.03
 """A right output is off by at most so many times its expected noise, plus this share of its size."""
 RIGHT, VARIES, REFUSED = "right", "right, but its bytes vary", "refused"
+Label = TypeVar("Label")
 
 
 class Target(NamedTuple):
@@ -119,15 +120,19 @@ def verdict_for(graphs: list[RandomGraph], target: Target, outputs: list[Tensor]
     return "; ".join(filter(None, faults)) or right
 
 
-def try_batch(seeds: range) -> dict[int, str]:
-    graphs = {seed: grow(seed, target_of(seed)[1]) for seed in seeds}
-    together = verdict(list(graphs.values()), seeds[0])
-    if together == RIGHT:
-        return dict.fromkeys(seeds, RIGHT)
-    alone = {seed: verdict([graph], seed) for seed, graph in graphs.items()}
-    if together != VARIES and all(found == RIGHT for found in alone.values()):
-        alone[seeds[0]] = f"only with the others of its batch: {together}"
+def verdicts_for(graphs: dict[Label, RandomGraph], target: Target) -> dict[Label, str]:
+    """They share a compile, and are tried alone if that fails."""
+    if not graphs or (together := verdict_for(list(graphs.values()), target)) == RIGHT:
+        return dict.fromkeys(graphs, RIGHT)
+    alone = {label: verdict_for([graph], target) for label, graph in graphs.items()}
+    if together != VARIES and set(alone.values()) == {RIGHT}:
+        alone[next(iter(alone))] = f"only with the others of its batch: {together}"
     return alone
+
+
+def try_batch(seeds: range) -> dict[int, str]:
+    target = target_of(seeds[0])
+    return verdicts_for({seed: grow(seed, target.precision) for seed in seeds}, target)
 
 
 def show_smallest(seed: int) -> None:

@@ -16,7 +16,7 @@ from itertools import product
 from typing import NamedTuple
 
 from blocks import BLOCKS, features
-from hunt import REFUSED, RIGHT, Target, verdict_for
+from hunt import REFUSED, RIGHT, Target, verdicts_for
 from random_graph import RandomGraph, Unfit
 
 BATCH = 16
@@ -53,18 +53,13 @@ def graph_of(setting: Setting, chain: Chain, number: int) -> RandomGraph:
 
 
 def try_chains(setting: Setting, chains: list[Chain]) -> dict[Chain, str]:
-    """A verdict for each that fits the shape. They share a compile, and are tried alone if that fails."""
+    """A verdict for each that fits the shape."""
     graphs, target = {}, Target(setting.soc, setting.precision)
     for number, chain in enumerate(chains):
         with contextlib.suppress(Unfit):
             graphs[chain] = graph_of(setting, chain, number)
     with warnings.catch_warnings(action="ignore"):
-        if not graphs or (together := verdict_for(list(graphs.values()), target)) == RIGHT:
-            return dict.fromkeys(graphs, RIGHT)
-        alone = {chain: verdict_for([graph], target) for chain, graph in graphs.items()}
-    if set(alone.values()) == {RIGHT}:
-        alone[next(iter(alone))] = f"only with the others of its batch: {together}"
-    return alone
+        return verdicts_for(graphs, target)
 
 
 def main() -> int:
