@@ -113,9 +113,12 @@ def whisper_step(folder: Path) -> Iterator[Feed]:
         yield feed
 
 
-def wav2vec2(folder: Path) -> Iterable[Feed]:
+def wav2vec2(folder: Path, hiss: float = 0) -> Iterable[Feed]:
+    """The synthetic speech is exactly 0 in its pauses. `hiss` adds a noise floor, as a microphone does."""
     with_optimum("facebook/wav2vec2-base-960h", "automatic-speech-recognition", folder)
-    return ({"input_values": ((x - x.mean()) / x.std())[None]} for x in speech(1))
+    random = np.random.default_rng(0)
+    clips = (x + hiss * x.std() * random.standard_normal(len(x), np.float32) for x in speech(1))
+    return ({"input_values": ((x - x.mean()) / x.std())[None]} for x in clips)
 
 
 def piper(folder: Path) -> Iterator[Feed]:
@@ -184,6 +187,7 @@ MODELS: dict[str, Callable[[Path], Iterable[Feed]]] = {
     "whisper-encoder": whisper_encoder,
     "whisper-step": whisper_step,
     "wav2vec2": wav2vec2,
+    "wav2vec2-hiss": partial(wav2vec2, hiss=0.01),
     "piper": piper,
     "yolo": yolo,
     "swin": partial(from_timm, "swin_tiny_patch4_window7_224", False),
