@@ -1,6 +1,7 @@
-"""Every block of blocks.py after every other, on the emulator, against ONNX Runtime.
+"""Every block of blocks.py or token_blocks.py after every other, on the emulator, against ONNX Runtime.
 
-    python benchmarks/pairs.py [--settings N ...] [--first BLOCK ...] [--second BLOCK ...] [--triples N]
+    python benchmarks/pairs.py [--settings N ...] [--first BLOCK ...] [--second BLOCK ...]
+    python benchmarks/pairs.py --triples N [--seed SEED]
 
 Most of HTP's faults take two neighbours, which random graphs seldom put side by side. It ends with 1 after
 any wrong answer, crash or hang.
@@ -11,15 +12,21 @@ import contextlib
 import random
 import sys
 import warnings
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
+from types import ModuleType
 from typing import NamedTuple
 
-from blocks import BLOCKS, features
-from hunt import REFUSED, RIGHT, Target, verdicts_for
+import blocks
+import token_blocks
+from hunt import REFUSED, RIGHT, TARGETS, Target, verdicts_for
 from random_graph import RandomGraph, Unfit
 
 BATCH = 16
+CHANNELS = 4, 8, 16, 24, 32, 40, 48, 64, 72, 96, 128, 160, 200, 256, 320
+SIDES = 1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 10, 12, 13, 14, 16, 16, 20, 24, 32, 40
+LENGTHS = 8, 15, 16, 25, 32, 48, 64, 100, 128
 Chain = tuple[str, ...]
 
 
@@ -28,6 +35,11 @@ class Setting(NamedTuple):
     precision: str
     shape: tuple[int, ...]
     on_input: bool = False
+    on_tokens: bool = False
+
+    @property
+    def kit(self) -> ModuleType:
+        return token_blocks if self.on_tokens else blocks
 
 
 SETTINGS = [
@@ -41,14 +53,20 @@ SETTINGS = [
     Setting("SM8350", "w8a16", (2, 16, 12, 20)),
     Setting("SM8650", "w8a16", (1, 96, 5, 22)),
     Setting("SM8650", "w8a16", (1, 72, 6, 6), on_input=True),
+    Setting("SM8650", "w8a16", (1, 12, 64), on_tokens=True),
+    Setting("SM8750", "w8a8", (1, 17, 48), on_tokens=True),
+    Setting("SM8550", "fp16", (2, 10, 32), on_tokens=True),
+    Setting("SM8550", "w8a16", (2, 50, 96), on_input=True, on_tokens=True),
+    Setting("SM8750", "w16a16", (1, 1, 128), on_tokens=True),
+    Setting("SM8350", "w8a16", (1, 32, 40), on_tokens=True),
 ]
 
 
 def graph_of(setting: Setting, chain: Chain, number: int) -> RandomGraph:
     g = RandomGraph(number, setting.precision)
-    x = g.real(setting.shape, -1, 1) if setting.on_input else features(g, setting.shape)
+    x = g.real(setting.shape, -1, 1) if setting.on_input else setting.kit.features(g, setting.shape)
     for name in chain:
-        x = BLOCKS[name](g, x)
+        x = setting.kit.BLOCKS[name](g, x)
     return g
 
 
@@ -62,29 +80,50 @@ def try_chains(setting: Setting, chains: list[Chain]) -> dict[Chain, str]:
         return verdicts_for(graphs, target)
 
 
+def drawn(seed: int) -> tuple[Setting, list[Chain]]:
+    """A setting of its own, and a batch of chains of three. Many faults show only at some shapes."""
+    draw = random.Random(seed)
+    batch, on_tokens = draw.choice([1, 1, 1, 2]), draw.random() < 0.2
+    channels, rows, columns, length = (draw.choice(sizes) for sizes in (CHANNELS, SIDES, SIDES, LENGTHS))
+    while channels * rows * columns > 16_000:
+        rows, columns = draw.choice(SIDES), draw.choice(SIDES)
+    shape = (
+        (rows * 2 - 1, channels)
+        if on_tokens
+        else (channels, *draw.choice([[length]] + [[rows, columns]] * 3))
+    )
+    setting = Setting(*draw.choice(TARGETS), (batch, *shape), draw.random() < 0.2, on_tokens)
+    return setting, [tuple(draw.choices(list(setting.kit.BLOCKS), k=3)) for _ in range(BATCH)]
+
+
+def pairs_in(setting: Setting, given: argparse.Namespace) -> list[tuple[Setting, list[Chain]]]:
+    names = setting.kit.BLOCKS
+    sides = ([name for name in names if name in (chosen or names)] for chosen in (given.first, given.second))
+    chains: list[Chain] = list(product(*sides))
+    return [(setting, chains[start : start + BATCH]) for start in range(0, len(chains), BATCH)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--settings", type=int, nargs="+", default=range(len(SETTINGS)), metavar="N")
     for side in ("--first", "--second"):
-        parser.add_argument(side, nargs="+", choices=list(BLOCKS), default=list(BLOCKS), metavar="BLOCK")
-    parser.add_argument("--triples", type=int, default=0, help="try so many random chains of three instead")
+        parser.add_argument(side, nargs="+", choices=blocks.BLOCKS | token_blocks.BLOCKS, metavar="BLOCK")
+    parser.add_argument("--triples", type=int, default=0, help="so many batches of chains of three instead")
+    parser.add_argument("--seed", type=int, default=0, help="of the first such batch")
     parser.add_argument("--jobs", type=int, default=2)
-    given, faults = parser.parse_args(), 0
-    chains: list[Chain] = list(product(given.first, given.second))
-    if given.triples:
-        chains = random.Random(0).sample(list(product(given.first, given.second, BLOCKS)), given.triples)
-    batches = [chains[start : start + BATCH] for start in range(0, len(chains), BATCH)]
+    given, tally = parser.parse_args(), Counter[str]()
+    batches = [drawn(given.seed + number) for number in range(given.triples)]
+    batches = batches or [batch for number in given.settings for batch in pairs_in(SETTINGS[number], given)]
+    settings, chains = zip(*batches, strict=True)
     with ProcessPoolExecutor(given.jobs) as pool:
-        for number in given.settings:
-            results = pool.map(try_chains, [SETTINGS[number]] * len(batches), batches)
-            found = {chain: text for verdicts in results for chain, text in verdicts.items()}
-            faulty = {chain: text for chain, text in found.items() if not text.startswith((RIGHT, REFUSED))}
-            right = list(found.values()).count(RIGHT)
-            counts = f"{right} right; {len(found) - right - len(faulty)} refused; {len(faulty)} faulty"
-            lines = (f"  {' > '.join(chain)}: {text[:200]}" for chain, text in faulty.items())
-            print(f"{number} {tuple(SETTINGS[number])}: {counts}", *lines, sep="\n", flush=True)
-            faults += len(faulty)
-    return int(faults > 0)
+        for setting, verdicts in zip(settings, pool.map(try_chains, settings, chains), strict=True):
+            for chain, text in verdicts.items():
+                kind = next((each for each in (RIGHT, REFUSED) if text.startswith(each)), "faulty")
+                tally[kind] += 1
+                if kind == "faulty":
+                    print(tuple(setting), " > ".join(chain), text[:200], sep=": ", flush=True)
+    print("; ".join(f"{count} {kind}" for kind, count in tally.items()))
+    return int(tally["faulty"] > 0)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """A slice of benchmarks/pairs.py."""
 
 import random
+from functools import partial
 from itertools import product
 
 import pytest
-from blocks import BLOCKS
+from blocks import BLOCKS, norm
 from hunt import RIGHT
-from pairs import BATCH, SETTINGS, Setting, try_chains
+from pairs import BATCH, SETTINGS, Setting, drawn, try_chains
 
 MISREAD = {
     "rows": [("cut-rows", "conv3-unpadded"), ("split-rows", "mean2/2"), ("cut-rows", "affine")],
@@ -38,7 +39,10 @@ def wrong(setting, chains):
 
 @pytest.mark.parametrize(
     "setting",
-    [*SETTINGS[:2], *(pytest.param(each, marks=pytest.mark.slow) for each in SETTINGS[2:])],
+    [
+        *SETTINGS[:2],
+        *(pytest.param(each, marks=pytest.mark.slow) for each in SETTINGS[2:] if not each.on_tokens),
+    ],
     ids=str,
 )
 def test_neighbours_that_htp_gets_wrong_as_they_stand_are_right(setting):
@@ -64,9 +68,43 @@ def test_groups_that_straddle_a_tile_are_normalized_whole(channels):
     assert wrong(Setting("SM8650", "w8a16", (1, channels, 4, 8)), MISREAD["groups"]) == {}
 
 
+@pytest.mark.parametrize(
+    ("precision", "groups", "shape"),
+    [("w8a16", 1, (1, 300, 50)), ("w8a8", 1, (2, 100, 2, 4)), ("w8a16", 2, (1, 224, 50))],
+)
+def test_wide_groups_that_end_inside_a_tile_are_normalized_whole(monkeypatch, precision, groups, shape):
+    monkeypatch.setitem(BLOCKS, "norm", partial(norm, type="GroupNormalization", num_groups=groups))
+    chains = [("norm",), ("max5", "norm"), ("prelu", "norm", "conv1")]
+    assert wrong(Setting("SM8650", precision, shape), chains) == {}
+
+
+@pytest.mark.parametrize("sides", [(4, 8), (2, 16), (4, 12)])
+def test_a_stride_over_a_few_normalized_rows_picks_the_right_pixels(sides):
+    chains = [("layer-norm", "conv1/2"), ("group-norm", "conv1/2"), ("group-norm", "relu", "conv1/2")]
+    assert wrong(Setting("SM8650", "w8a16", (1, 64, *sides)), chains) == {}
+
+
+@pytest.mark.parametrize(
+    ("setting", "chain"),
+    [
+        (Setting("SM8550", "w8a16", (2, 24, 12, 4), True), "conv9/2"),
+        (Setting("SM8350", "w8a8", (1, 16, 24, 20)), "softmax space-to-depth"),
+        (Setting("SM8750", "w8a8", (1, 4, 3, 7)), "transposed-depthwise pad-before"),
+    ],
+)
+def test_neighbours_that_htp_gets_wrong_at_some_shapes_are_right(setting, chain):
+    assert wrong(setting, [tuple(chain.split())]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_chains_of_three_are_right_at_drawn_shapes(seed):
+    verdicts = try_chains(*drawn(seed)).values()
+    assert {text for text in verdicts if "has no fp16 support, but GRU" not in text} == {RIGHT}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 def test_pairs_of_blocks_are_right(setting):
-    assert (
-        wrong(setting, random.Random(str(setting)).sample(list(product(BLOCKS, repeat=2)), 2 * BATCH)) == {}
-    )
+    pairs = list(product(setting.kit.BLOCKS, repeat=2))
+    assert wrong(setting, random.Random(str(setting)).sample(pairs, 2 * BATCH)) == {}

@@ -9,6 +9,7 @@ from htpforge.qnn.lowering.values import Activation, Value
 Layout = tuple[tuple[int, ...], ...]
 """For each axis of a QNN tensor, the ONNX axes that it holds. ONNX axes of size 1 may be left out."""
 
+TILE_ROWS, TILE_CHANNELS = 8, 32  # HTP keeps a feature map in tiles of this size.
 MAX_RANK = 4
 """The rank that all of HTP's kernels take."""
 

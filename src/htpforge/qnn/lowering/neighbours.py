@@ -36,10 +36,12 @@ def _layer_after_a_depthwise_transposed(around: Around, node: Node, name: str) -
     return is_depthwise and multiplier > 1 and (node.type in LAYERS or node.type.startswith("Pool"))
 
 
-def _extreme_after(around: Around, node: Node, name: str) -> bool:
+def _merged_without_a_kernel(around: Around, node: Node, name: str) -> bool:
     """The compiler merges these with the op before, and then finds no kernel."""
     if node.type == "ReduceMin":
         return around.made_by(name) == "GroupNorm" and around.tensors[name].dtype is DataType.FLOAT_16
+    if node.type == "SpaceToDepth":
+        return around.made_by(name) == "Softmax"
     return does(node, "Max", "Min") and around.made_by(name, RECODINGS) == "CumulativeSum"
 
 
@@ -166,7 +168,7 @@ RULES: list[Rule] = [
     _chosen_after_a_sum,
     _stood_on_end,
     _layer_after_a_depthwise_transposed,
-    _extreme_after,
+    _merged_without_a_kernel,
     _shifted_before_a_product,
     _clamped_before_a_softmax,
     _blocks_joined,

@@ -11,9 +11,10 @@ import numpy as np
 from htpforge.qnn.checks import LAYERS
 from htpforge.qnn.graph import DataType, Node, Tensor
 from htpforge.qnn.lowering.around import CUTS, Around, Rule
+from htpforge.qnn.lowering.layouts import TILE_CHANNELS, TILE_ROWS
 from htpforge.qnn.lowering.speedups.splice import does, integers
 
-_TILE = np.array([1, 8, 8, 32])
+_TILE = np.array([1, TILE_ROWS, 8, TILE_CHANNELS])
 
 
 def _cut_between_joins(around: Around, node: Node, name: str) -> bool:
@@ -26,6 +27,12 @@ def _cut_between_joins(around: Around, node: Node, name: str) -> bool:
 def _padded_then_transposed(around: Around, node: Node, name: str) -> bool:
     """The compiler merges the two paddings, whatever value the first one has."""
     return node.type == "TransposeConv2d" and name == node.inputs[0] and around.made_by(name) == "Pad"
+
+
+def _transposed_then_padded(around: Around, node: Node, name: str) -> bool:
+    """The border would hold what the layer's own padding cut off."""
+    maker = around.maker_before_relus(name)
+    return node.type == "Pad" and maker is not None and maker.type == "TransposeConv2d"
 
 
 def _padded_then_reduced(around: Around, node: Node, name: str) -> bool:
@@ -162,6 +169,7 @@ def _joined_after_a_norm(around: Around, node: Node, name: str) -> bool:
 RULES: list[Rule] = [
     _cut_between_joins,
     _padded_then_transposed,
+    _transposed_then_padded,
     _padded_then_reduced,
     _normalized_with_a_constant,
     _window_over_a_seam,

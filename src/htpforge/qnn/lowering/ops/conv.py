@@ -9,7 +9,7 @@ from htpforge.graph.views import Shape
 from htpforge.qnn.graph import Role
 from htpforge.qnn.lowering.builder import Builder
 from htpforge.qnn.lowering.formats import FP16, Unsupported
-from htpforge.qnn.lowering.layouts import channel_last
+from htpforge.qnn.lowering.layouts import TILE_ROWS, channel_last
 from htpforge.qnn.lowering.ops.shapes import cut, join, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, halves, spatial
 from htpforge.qnn.lowering.registry import lowers
@@ -65,7 +65,8 @@ def conv(
     if is_faulty and weighted_format(g, x, w).bits == 16:
         kernel, window = _grown(kernel, window, 10)  # At 16 bits HTP gets this one wrong.
     is_long = is_strided and count == 2 and window.kernel[1] > LARGEST_WIDE_WINDOW and spatial(x.shape)[0] > 1
-    if is_long and x.shape[0] > 1 and g.place(x, channel_last(4)).role is not Role.INPUT:
+    is_batch = is_long and x.shape[0] > 1
+    if is_batch and (x.shape[1] > FEW_CHANNELS or g.place(x, channel_last(4)).role is not Role.INPUT):
         return _image_by_image(g, x, kernel, b, window, group)  # At 16 bits HTP mixes up such a batch.
     return _ordinary(g, x, kernel, b, window, group)
 
@@ -101,12 +102,12 @@ def _narrow_if_large(g: Builder, w: Value, window: Window, group: int, axis: int
 
 def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int) -> Value:
     last = len(x.shape) - 1
-    if spatial(x.shape)[0] == 1 and window.kernel == [1, 1] and not any(map(any, window.pads)):
-        # HTP folds one row into eight if it can, and would then apply the stride to those.
-        x, window = (
-            cut(g, x, {last: range(0, x.shape[-1], window.strides[-1])}),
-            replace(window, strides=[1, 1]),
-        )
+    is_short = spatial(x.shape)[0] < (TILE_ROWS if weighted_format(g, x, kernel).is_fixed_16 else 2)
+    if is_short and window.kernel == [1, 1] and not any(map(any, window.pads)):
+        # HTP folds a few rows into eight if it can, and would then apply the stride to those.
+        steps = zip(range(last, 1, -1), window.strides[::-1], strict=False)
+        x = cut(g, x, {axis: range(0, x.shape[axis], step) for axis, step in steps})
+        window = replace(window, strides=[1, 1])
     width = x.shape[-1]
     reach = (window.kernel[-1] - 1) * window.dilations[-1]
     is_folded = len(window.kernel) == 2 and spatial(x.shape)[0] == 1 and width % 8 == 0

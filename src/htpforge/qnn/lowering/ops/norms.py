@@ -5,11 +5,12 @@ from math import lcm, prod
 
 import numpy as np
 
+from htpforge.graph.views import inverse
 from htpforge.model.encoding import Encoding
 from htpforge.qnn.graph import DataType, Scalar
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import FP16, Unsupported
-from htpforge.qnn.lowering.layouts import Layout, arrange, in_order
+from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
+from htpforge.qnn.lowering.layouts import TILE_CHANNELS, Layout, arrange, in_order
 from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.ops.shapes import cut, join
 from htpforge.qnn.lowering.ops.windows import Window
@@ -18,6 +19,7 @@ from htpforge.qnn.lowering.values import Activation, Constant, Value, known
 from htpforge.qnn.lowering.weights import bias, layer_inputs, second_factor
 
 _LEAST_RATIO = 2**-10
+_MOST_DEVIATIONS = 256  # Only a group of over 65,536 values, with most of its energy in one, can pass that.
 
 
 @lowers("LayerNormalization", to="LayerNorm")
@@ -65,7 +67,7 @@ def instance_norm(g: Builder, x: Value, scale: Value, shift: Value, *, epsilon: 
     return _normalize(g, "InstanceNorm", x, _image(x), scale, shift, epsilon=epsilon)
 
 
-@lowers("GroupNormalization", to="GroupNorm Conv2d")
+@lowers("GroupNormalization", to="GroupNorm Conv2d ElementWiseBinary")
 def group_norm(
     g: Builder,
     x: Value,
@@ -77,25 +79,45 @@ def group_norm(
     stash_type: int = 1,
 ) -> Value:
     """HTP can part a quantized group that straddles 32 channels, unless a layer has written those. So one
-    copies them. Past 256, it also adds empty groups up to a multiple of 64 channels, or each runs alone."""
-
-    def normalized(part: Value, kept: range) -> Value:
-        rows = [scale, shift]
-        if kept != range(channels):
-            rows = [_picked(row, np.minimum(kept, channels - 1)) for row in rows]
-        return _normalize(g, "GroupNorm", part, _image(part), *rows, epsilon=epsilon, group=len(kept) // size)
-
+    copies them. Past 256, it also adds empty groups up to a multiple of 64 channels. A group of over 64
+    channels that ends inside a tile runs alone, in 16 bits."""
     channels, size, x = x.shape[1], x.shape[1] // num_groups, g.activation(x, g.result_format(x, scale))
-    straddles = num_groups > 1 and channels > 32 and channels % 64 and size % 32 and 32 % size
-    if x.format.is_quantized and straddles:
-        extra = -channels % lcm(size, 64) if channels > 256 else 0
-        if extra > channels:
-            groups = [range(start, start + size) for start in range(0, channels, size)]
-            parts = [normalized(cut(g, x, {1: kept}), kept) for kept in groups]
-            return join(g, parts, 1, g.result_format(x, scale))
-        if extra or g.draft.makers.get(id(x.tensor)) != "Conv2d":
-            x = _copied(g, x, channels + extra)
-    return cut(g, normalized(x, range(x.shape[1])), {1: range(channels)})
+    format, is_ragged = g.result_format(x, scale), size % TILE_CHANNELS and TILE_CHANNELS % size
+    straddles = format.is_quantized and is_ragged and num_groups > 1 and channels > 32 and channels % 64
+    extra = -channels % lcm(size, 64) if straddles and channels > 256 else 0
+    if format.is_quantized and is_ragged and (size > 64 or extra > channels):
+        groups = (cut(g, x, {1: range(start, start + size)}) for start in range(0, channels, size))
+        parts = [_standardized(g, part, epsilon) for part in groups]
+        whole = parts[0] if num_groups == 1 else join(g, parts, 1, parts[0].format)
+        return _affine(g, whole, known(scale, "scale"), known(shift, "bias"), format.with_bits(16))
+    if straddles and (extra or g.draft.makers.get(id(x.tensor)) != "Conv2d"):
+        x = _copied(g, x, channels + extra)
+    if extra:
+        kept = np.minimum(range(channels + extra), channels - 1)
+        scale, shift = _picked(scale, kept), _picked(shift, kept)
+    result = _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=x.shape[1] // size)
+    return cut(g, result, {1: range(channels)})
+
+
+def _standardized(g: Builder, x: Value, epsilon: float) -> Activation:
+    """Each image as one group, with no gain. So its values may lie in rows that fit a tile."""
+    count, order = prod(x.shape[1:]), [0, *range(2, len(x.shape)), 1]
+    width = max(size for size in range(1, TILE_CHANNELS + 1) if count % size == 0)
+    moved, limit = g.transpose(x, order), min(count**0.5, _MOST_DEVIATIONS)
+    format = g.result_format(x).with_bits(16).spanning(-limit, limit)
+    data = g.dense(moved.reshaped([x.shape[0], 1, count // width, width]), format)
+    ones = g.convert(Constant("ones", np.ones(width)), format.with_bits(8).spanning(0, 1)).tensor
+    inputs = [data, ones, bias(g, None, data, ones, width)]
+    result = Activation.of(g.node("GroupNorm", inputs, data.shape, format, epsilon=epsilon, group=1))
+    return g.activation(g.transpose(result.reshaped(moved.shape), inverse(order)))
+
+
+def _affine(g: Builder, x: Value, gain: np.ndarray, offset: np.ndarray, format: Format) -> Value:
+    """A product and a sum, with a gain and an offset for each channel."""
+    column, (low, high) = [len(gain), *[1] * (len(x.shape) - 2)], format.bounds
+    gains = Constant(f"{g.step.name}_scale", gain.reshape(column))
+    scaled = binary(g, "Mul", x, gains, format.spanning(low - offset.max(), high - offset.min()))
+    return binary(g, "Add", scaled, Constant(f"{g.step.name}_bias", offset.reshape(column)), format)
 
 
 def _copied(g: Builder, x: Activation, channels: int) -> Activation:
@@ -139,12 +161,7 @@ def batch_norm(
         finest = _LEAST_RATIO * format.scale / (x := g.activation(x, format)).format.scale
         grid = format.spanning(gain.min(), gain.max()).no_finer_than(finest)
         return _normalize(g, "Batchnorm", x, _image(x), g.convert(gains, grid), offsets)
-    low, high = format.bounds
-    column = [len(gain), *[1] * (len(x.shape) - 2)]
-    scaled = binary(
-        g, "Mul", x, gains.reshaped(column), format.spanning(low - offset.max(), high - offset.min())
-    )
-    return binary(g, "Add", scaled, offsets.reshaped(column), format)
+    return _affine(g, x, gain, offset, format)
 
 
 @lowers("LpNormalization", to="L2Norm")
