@@ -78,10 +78,12 @@ def test_wide_groups_that_end_inside_a_tile_are_normalized_whole(monkeypatch, pr
     assert wrong(Setting("SM8650", precision, shape), chains) == {}
 
 
-@pytest.mark.parametrize("sides", [(4, 8), (2, 16), (4, 12)])
-def test_a_stride_over_a_few_normalized_rows_picks_the_right_pixels(sides):
+@pytest.mark.parametrize(
+    ("precision", "shape"), [("w8a16", (1, 64, 4, 8)), ("w8a16", (1, 64, 4, 12)), ("w8a8", (1, 72, 5, 24))]
+)
+def test_a_stride_over_a_few_normalized_rows_picks_the_right_pixels(precision, shape):
     chains = [("layer-norm", "conv1/2"), ("group-norm", "conv1/2"), ("group-norm", "relu", "conv1/2")]
-    assert wrong(Setting("SM8650", "w8a16", (1, 64, *sides)), chains) == {}
+    assert wrong(Setting("SM8650", precision, shape), chains) == {}
 
 
 @pytest.mark.parametrize(

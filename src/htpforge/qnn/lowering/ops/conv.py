@@ -102,8 +102,7 @@ def _narrow_if_large(g: Builder, w: Value, window: Window, group: int, axis: int
 
 def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int) -> Value:
     last = len(x.shape) - 1
-    is_short = spatial(x.shape)[0] < (TILE_ROWS if weighted_format(g, x, kernel).is_fixed_16 else 2)
-    if is_short and window.kernel == [1, 1] and not any(map(any, window.pads)):
+    if spatial(x.shape)[0] < TILE_ROWS and window.kernel == [1, 1] and not any(map(any, window.pads)):
         # HTP folds a few rows into eight if it can, and would then apply the stride to those.
         steps = zip(range(last, 1, -1), window.strides[::-1], strict=False)
         x = cut(g, x, {axis: range(0, x.shape[axis], step) for axis, step in steps})
