@@ -70,7 +70,7 @@ def test_groups_that_straddle_a_tile_are_normalized_whole(channels):
 
 @pytest.mark.parametrize(
     ("precision", "groups", "shape"),
-    [("w8a16", 1, (1, 300, 50)), ("w8a8", 1, (2, 100, 2, 4)), ("w8a16", 2, (1, 224, 50))],
+    [("w8a16", 1, (1, 300, 50)), ("w8a8", 1, (1, 400, 2, 4)), ("w8a16", 2, (1, 224, 50))],
 )
 def test_wide_groups_that_end_inside_a_tile_are_normalized_whole(monkeypatch, precision, groups, shape):
     monkeypatch.setitem(BLOCKS, "norm", partial(norm, type="GroupNormalization", num_groups=groups))
@@ -90,6 +90,9 @@ def test_a_stride_over_a_few_normalized_rows_picks_the_right_pixels(precision, s
     ("setting", "chain"),
     [
         (Setting("SM8550", "w8a16", (2, 24, 12, 4), True), "conv9/2"),
+        (Setting("SM8350", "w8a16", (2, 96, 1, 1)), "conv9/2"),
+        (Setting("SM8750", "fp16", (2, 4, 100)), "excite"),
+        (Setting("SM8650", "w8a16", (1, 108, 100)), "group-norm"),
         (Setting("SM8350", "w8a8", (1, 16, 24, 20)), "softmax space-to-depth"),
         (Setting("SM8750", "w8a8", (1, 4, 3, 7)), "transposed-depthwise pad-before"),
     ],

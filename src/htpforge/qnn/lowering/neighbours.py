@@ -6,6 +6,7 @@ from htpforge.qnn.checks import LAYERS
 from htpforge.qnn.graph import DataType, Node, Scalar, Tensor
 from htpforge.qnn.lowering.around import RECODINGS, Around, Rule, is_relu
 from htpforge.qnn.lowering.ops.activations import SIGMOID
+from htpforge.qnn.lowering.ops.conv import FEW_CHANNELS
 from htpforge.qnn.lowering.speedups.splice import does, integers
 
 
@@ -156,6 +157,14 @@ def _sloped_after_a_relu(around: Around, node: Node, name: str) -> bool:
     return bool(source and slopes and source.zero == 0 < slopes.zero)
 
 
+def _batch_scaled_after_a_layer(around: Around, node: Node, name: str) -> bool:
+    """In fp16 and with few channels, the compiler gives every image the factors of the first."""
+    tensor = around.tensors[name]
+    is_thin_batch = len(tensor.shape) > 2 and tensor.shape[0] > 1 and tensor.shape[-1] <= FEW_CHANNELS
+    is_half_product = tensor.dtype is DataType.FLOAT_16 and does(node, "Mul")
+    return is_thin_batch and is_half_product and around.made_by(name) in LAYERS
+
+
 RULES: list[Rule] = [
     _added_back,
     _rows_into_squares,
@@ -173,4 +182,5 @@ RULES: list[Rule] = [
     _clamped_before_a_softmax,
     _blocks_joined,
     _sloped_after_a_relu,
+    _batch_scaled_after_a_layer,
 ]

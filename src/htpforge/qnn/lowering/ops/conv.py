@@ -64,7 +64,8 @@ def conv(
     is_faulty = isinstance(w, Constant) and (window.kernel, window.strides) == ([9, 9], [2, 2])
     if is_faulty and weighted_format(g, x, w).bits == 16:
         kernel, window = _grown(kernel, window, 10)  # At 16 bits HTP gets this one wrong.
-    is_long = is_strided and count == 2 and window.kernel[1] > LARGEST_WIDE_WINDOW and spatial(x.shape)[0] > 1
+    is_tall = max(spatial(x.shape)[0], window.kernel[0]) > 1
+    is_long = is_strided and count == 2 and window.kernel[1] > LARGEST_WIDE_WINDOW and is_tall
     is_batch = is_long and x.shape[0] > 1
     if is_batch and (x.shape[1] > FEW_CHANNELS or g.place(x, channel_last(4)).role is not Role.INPUT):
         return _image_by_image(g, x, kernel, b, window, group)  # At 16 bits HTP mixes up such a batch.

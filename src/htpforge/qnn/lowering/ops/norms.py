@@ -79,12 +79,13 @@ def group_norm(
     stash_type: int = 1,
 ) -> Value:
     """HTP can part a quantized group that straddles 32 channels, unless a layer has written those. So one
-    copies them. Past 256, it also adds empty groups up to a multiple of 64 channels. A group of over 64
-    channels that ends inside a tile runs alone, in 16 bits."""
+    copies them. Past 256, or 96 in one row, it also adds empty groups up to a multiple of 64 channels. If
+    that takes too many, or a group has over 64 channels, each runs alone, in 16 bits."""
     channels, size, x = x.shape[1], x.shape[1] // num_groups, g.activation(x, g.result_format(x, scale))
     format, is_ragged = g.result_format(x, scale), size % TILE_CHANNELS and TILE_CHANNELS % size
     straddles = format.is_quantized and is_ragged and num_groups > 1 and channels > 32 and channels % 64
-    extra = -channels % lcm(size, 64) if straddles and channels > 256 else 0
+    most = 96 if prod(x.shape[2:-1]) == 1 else 256
+    extra = -channels % lcm(size, 64) if straddles and channels > most else 0
     if format.is_quantized and is_ragged and (size > 64 or extra > channels):
         groups = (cut(g, x, {1: range(start, start + size)}) for start in range(0, channels, size))
         parts = [_standardized(g, part, epsilon) for part in groups]
