@@ -93,6 +93,8 @@ def test_a_stride_over_a_few_normalized_rows_picks_the_right_pixels(precision, s
         (Setting("SM8350", "w8a16", (2, 96, 1, 1)), "conv9/2"),
         (Setting("SM8750", "fp16", (2, 4, 100)), "excite"),
         (Setting("SM8650", "w8a16", (1, 108, 100)), "group-norm"),
+        (Setting("SM8550", "fp16", (1, 16, 64), on_tokens=True), "conv3/2 attention"),
+        (Setting("SM8550", "fp16", (2, 10, 32), on_tokens=True), "attention cached"),
         (Setting("SM8350", "w8a8", (1, 16, 24, 20)), "softmax space-to-depth"),
         (Setting("SM8750", "w8a8", (1, 4, 3, 7)), "transposed-depthwise pad-before"),
     ],

@@ -157,12 +157,22 @@ def _sloped_after_a_relu(around: Around, node: Node, name: str) -> bool:
     return bool(source and slopes and source.zero == 0 < slopes.zero)
 
 
-def _batch_scaled_after_a_layer(around: Around, node: Node, name: str) -> bool:
+def _thin_batch_scaled(around: Around, node: Node, name: str) -> bool:
     """In fp16 and with few channels, the compiler gives every image the factors of the first."""
     tensor = around.tensors[name]
     is_thin_batch = len(tensor.shape) > 2 and tensor.shape[0] > 1 and tensor.shape[-1] <= FEW_CHANNELS
     is_half_product = tensor.dtype is DataType.FLOAT_16 and does(node, "Mul")
-    return is_thin_batch and is_half_product and around.made_by(name) in LAYERS
+    return is_thin_batch and is_half_product and around.made_by(name) in (*LAYERS, "ElementWiseNeuron")
+
+
+def _heads_after_a_layer(around: Around, node: Node, name: str) -> bool:
+    """In fp16, the compiler can move the bias past a Reshape that parts the channels, and then fails."""
+    tensor, shape, layer = around.tensors[name], around.tensors[node.outputs[0]].shape, around.maker(name)
+    if node.type != "Reshape" or tensor.dtype is not DataType.FLOAT_16 or layer is None:
+        return False
+    is_merged = len(around.tensors[around.origin(layer.inputs[0])].shape) == 4 and shape[0] > 1
+    is_touchy = layer.type == "Conv2d" or (layer.type == "FullyConnected" and is_merged)
+    return is_touchy and len(shape) >= 4 and 1 < shape[-1] < tensor.shape[-1]
 
 
 RULES: list[Rule] = [
@@ -182,5 +192,6 @@ RULES: list[Rule] = [
     _clamped_before_a_softmax,
     _blocks_joined,
     _sloped_after_a_relu,
-    _batch_scaled_after_a_layer,
+    _heads_after_a_layer,
+    _thin_batch_scaled,
 ]
