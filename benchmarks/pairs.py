@@ -53,6 +53,7 @@ SETTINGS = [
     Setting("SM8350", "w8a16", (2, 16, 12, 20)),
     Setting("SM8650", "w8a16", (1, 96, 5, 22)),
     Setting("SM8650", "w8a16", (1, 72, 6, 6), on_input=True),
+    Setting("SM8750", "w8a16", (1, 32, 4, 8)),
     Setting("SM8650", "w8a16", (1, 12, 64), on_tokens=True),
     Setting("SM8750", "w8a8", (1, 17, 48), on_tokens=True),
     Setting("SM8550", "fp16", (2, 10, 32), on_tokens=True),

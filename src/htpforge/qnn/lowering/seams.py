@@ -130,6 +130,13 @@ def _window_on_a_pad(around: Around, node: Node, name: str) -> bool:
     return node.type == "Pad" or (node.type.startswith("Pool") and (_pads(node) or bool(amounts[:, 0].any())))
 
 
+def _pad_joined_for_a_window(around: Around, node: Node, name: str) -> bool:
+    """Behind a join, the border is still taken for the window's own, and the binary can crash."""
+    return (
+        node.type == "Concat" and around.made_by(name) == "Pad" and "DepthWiseConv2d" in around.read_by(node)
+    )
+
+
 def _padded_row(around: Around, node: Node, name: str) -> bool:
     """At 16 bits, the compiler finds no way to move one row that starts with a border."""
     pad, tensor = around.maker(name), around.tensors[name]
@@ -176,6 +183,7 @@ RULES: list[Rule] = [
     _window_on_a_cut,
     _border_beside_a_cut,
     _window_on_a_pad,
+    _pad_joined_for_a_window,
     _padded_row,
     _normalized_after_a_join,
     _joined_after_a_norm,
