@@ -41,8 +41,12 @@ def norm(g, x, type, axis=1, **attributes):
     return g.op(type, x, g.weights(x.shape[axis], low=0.5, high=1.5), g.weights(x.shape[axis]), **attributes)
 
 
-def dense(g, x):
-    return g.op("MatMul", x, g.weights(x.shape[-1], 24) * np.float32(2 / math.sqrt(x.shape[-1])))
+def product(g, x, width=24):
+    return g.op("MatMul", x, g.weights(x.shape[-1], width) * np.float32(2 / math.sqrt(x.shape[-1])))
+
+
+def swapped(g, x):
+    return g.op("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 def pool(g, x, type, kernel, stride, pad=0):
@@ -110,8 +114,8 @@ BLOCKS: dict[str, Callable[[RandomGraph, Tensor], Tensor]] = {
     "transposed2": partial(conv, kernel=2, stride=2, type="ConvTranspose"),
     "transposed4": partial(conv, kernel=4, stride=2, type="ConvTranspose"),
     "transposed-depthwise": partial(conv, kernel=4, stride=2, group=0, type="ConvTranspose"),
-    "dense": partial(on_last_axis, block=dense),
-    "dense-on-columns": dense,
+    "dense": partial(on_last_axis, block=product),
+    "dense-on-columns": product,
     "attention": attention,
     "group-norm": partial(norm, type="GroupNormalization", num_groups=4),
     "instance-norm": partial(norm, type="InstanceNormalization"),
@@ -141,7 +145,7 @@ BLOCKS: dict[str, Callable[[RandomGraph, Tensor], Tensor]] = {
     "depth-to-space": lambda g, x: g.op("DepthToSpace", x, blocksize=2, mode="CRD"),
     "space-to-depth": lambda g, x: g.op("SpaceToDepth", x, blocksize=2),
     "shuffle": shuffle,
-    "swapped": lambda g, x: g.op("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]),
+    "swapped": swapped,
     "pad-reflect": partial(pad, before=1, after=1, mode="reflect"),
     "pad-before": partial(pad, before=2, after=0),
     "pad-after": partial(pad, before=0, after=1),

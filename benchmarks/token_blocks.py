@@ -5,22 +5,17 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from blocks import conv, cut, norm, pool, resize, split
+from blocks import conv, cut, norm, pool, product, resize, split, swapped
 from random_graph import RandomGraph, Tensor, Unfit
 
 
-def dense(g, x, width=0, has_bias=True):
+def dense(g, x, width=0):
     width = width or x.shape[-1]
-    y = g.op("MatMul", x, g.weights(x.shape[-1], width) * np.float32(2 / math.sqrt(x.shape[-1])))
-    return g.op("Add", y, g.weights(width)) if has_bias else y
+    return g.op("Add", product(g, x, width), g.weights(width))
 
 
 def features(g: RandomGraph, shape: tuple[int, ...]) -> Tensor:
     return dense(g, g.real((*shape[:-1], 8), -1, 1), shape[-1])
-
-
-def swapped(g, x):
-    return g.op("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 def along_time(g, x, block):
@@ -143,7 +138,7 @@ def causal_conv(g, x):
 
 BLOCKS: dict[str, Callable[[RandomGraph, Tensor], Tensor]] = {
     "dense": dense,
-    "dense-to-40": partial(dense, width=40, has_bias=False),
+    "dense-to-40": partial(product, width=40),
     "dense-to-1": partial(dense, width=1),
     "token-mixing": partial(along_time, block=dense),
     "attention": attention,

@@ -94,8 +94,7 @@ def group_norm(
     if straddles and (extra or g.draft.makers.get(id(x.tensor)) != "Conv2d"):
         x = _copied(g, x, channels + extra)
     if extra:
-        kept = np.minimum(range(channels + extra), channels - 1)
-        scale, shift = _picked(scale, kept), _picked(shift, kept)
+        scale, shift = (_lengthened(each, extra) for each in (scale, shift))
     result = _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=x.shape[1] // size)
     return cut(g, result, {1: range(channels)})
 
@@ -130,10 +129,10 @@ def _copied(g: Builder, x: Activation, channels: int) -> Activation:
     return g.op("Conv2d", inputs, _image(x), x.format, shape, group=1, **window.params)
 
 
-def _picked(row: Value, indices: np.ndarray) -> Constant:
+def _lengthened(row: Value, extra: int) -> Constant:
     if not isinstance(row, Constant) or (row.encoding and row.encoding.axis is not None):
-        return Constant("row", known(row, "scale and bias")[indices])
-    return replace(row, data=row.data[indices])
+        return Constant("row", np.pad(known(row, "scale and bias"), (0, extra), "edge"))
+    return replace(row, data=np.pad(row.data, (0, extra), "edge"))
 
 
 @lowers("BatchNormalization", to="Batchnorm ElementWiseBinary")
