@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from htpforge.engine.execute.executor import STAGE_ENVIRONMENT
+from htpforge.engine.execute.client import STAGE_ENVIRONMENT
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "rotation"
 HOST, OWN_KERNELS = "host", "this host, with its own BLAS kernels"

@@ -1,7 +1,8 @@
 """Has glibc keep freed memory for reuse.
 
 By default it hands large blocks back to the kernel, and the next tensor of that size is faulted in page by
-page. The limits below are the highest that glibc would move to by itself.
+page. The limits below are the highest that glibc would move to by itself. The heap also grows in
+large steps, which spares calls to the kernel.
 """
 
 import contextlib
@@ -10,7 +11,8 @@ import sys
 
 _LARGEST_REUSED_BLOCK = 32 << 20
 _MOST_KEPT = 64 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_GROWTH = 16 << 20
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -24,3 +26,4 @@ def keep_freed_memory() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BLOCK)
             mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+            mallopt(_M_TOP_PAD, _GROWTH)

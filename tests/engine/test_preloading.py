@@ -13,7 +13,7 @@ import pytest
 
 import htpforge.schemas
 import htpforge.stages
-from htpforge.engine.execute.executor import STAGE_ENVIRONMENT
+from htpforge.engine.execute.client import STAGE_ENVIRONMENT
 from htpforge.engine.execute.prestart import is_worth_it, likely_modules
 from support.repo import is_alive, wait_for
 
@@ -80,6 +80,18 @@ def test_the_built_in_stages_load_ahead_without_a_thread_or_sympy():
         print("htpforge.quant.calibrate" in sys.modules, "sympy" in sys.modules)
         print(len(os.listdir("/proc/self/task")))
     """) == ["True", "False", "1"]
+
+
+def test_a_stage_that_has_started_is_loaded_after_the_later_ones():
+    assert run_python("""if True:
+        import sys
+        from htpforge.engine.execute.ahead import Ahead
+        ahead = Ahead(stages := ["htpforge.stages.paddle_to_onnx", "htpforge.stages.samples"])
+        ahead.put_off(stages[0])
+        while ahead.step():
+            pass
+        print(*(name.rpartition(".")[2] for name in sys.modules if name in stages))
+    """) == ["samples", "paddle_to_onnx"]
 
 
 def test_code_that_was_loaded_ahead_is_dropped_once_a_file_of_it_changes(tmp_path):

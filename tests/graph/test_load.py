@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from htpforge import UserError
 from htpforge.graph.simplify import simplify
-from htpforge.model.io import external_files
+from htpforge.model.io import external_files, load
 from support.graph import model
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 12\n"
@@ -38,6 +38,17 @@ def relocate(path, location):
 def test_external_data_gives_the_same_bytes_as_one_file(external):
     assert simplify(external).SerializeToString() == simplify(small()).SerializeToString()
     assert external_files(external) == [external.with_name("net.data")]
+
+
+@pytest.mark.parametrize(("kind", "size"), [("FLOAT", 20), ("BFLOAT16", 10), ("BOOL", 5), ("INT4", 3)])
+def test_external_data_without_a_length_takes_what_its_type_needs(external, kind, size):
+    proto = onnx.load(external)
+    tensor = proto.graph.initializer.add(name="extra", dims=[5], data_type=getattr(onnx.TensorProto, kind))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value="extra.data")
+    external.write_bytes(proto.SerializeToString())
+    external.with_name("extra.data").write_bytes(bytes(64))
+    assert len(load(external).graph.initializer[-1].raw_data) == size
 
 
 def test_a_folder_with_one_model_stands_for_it(external):

@@ -1,5 +1,6 @@
 """The doit plugin. doit gives selection, order, `-n`, `list` and `clean`; its database is never used."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -98,6 +99,7 @@ class Loader(TaskLoader2):
 
     def load_tasks(self, cmd: Any, pos_args: list[str]) -> list[Any]:
         gc.freeze()  # What is loaded so far stays: spare a short run the time to collect it.
+        atexit.register(gc.freeze)  # Nor is the rest worth collecting at the end.
         try:
             return self._load(cmd, pos_args)
         except (UserError, OSError) as error:
@@ -108,8 +110,6 @@ class Loader(TaskLoader2):
     def _load(self, cmd: Any, words: list[str]) -> list[Any]:
         if os.name != "posix":
             raise UserError("htpforge builds on Linux and macOS.", "On Windows, run doit in WSL 2.")
-        from htpforge.driver.doit_tasks import DoitTasks
-        from htpforge.engine.session import LAST_RUN
         from htpforge.engine.store.workspace import Workspace
 
         command = cmd.get_name()
@@ -125,11 +125,15 @@ class Loader(TaskLoader2):
             overrides = dict(doit_cmd._CMDLINE_VARS or {})
             self.plan = self.workspace.plan(overrides, self._start_early if command == "run" else None)
         except UserError:
+            from htpforge.engine.session import LAST_RUN
+
             report = self.workspace.root / LAST_RUN
             if command == "run" and report.exists():  # It must not pass for the report of this run.
                 with contextlib.suppress(OSError):
                     write_json(report, read_json(report) | {"version": 1, "tasks": {}})
             raise
+        from htpforge.driver.doit_tasks import DoitTasks  # Not sooner: a fork server may be waiting to start.
+
         doit_tasks = cmd.dep_manager = DoitTasks(self.workspace, self.plan)
         if command in ("run", "clean", "forget"):
             # Through the plan's own matching, so that an unknown name gets a "did you mean".

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -272,9 +273,9 @@ def _external_bytes(tensor: onnx.TensorProto, model: Path, files: dict[Path, np.
 
 
 def _byte_count(tensor: onnx.TensorProto) -> int:
-    import onnx_ir as ir
-
-    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+    """Types such as int4 and float4_e2m1fn are packed, so their names say more than their numpy sizes."""
+    bits = re.search(r"\d+", onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
+    return -(-math.prod(tensor.dims) * int(bits[0] if bits else 8) // 8)
 
 
 def _working_size(tensor: onnx.TensorProto) -> int:

@@ -19,9 +19,10 @@ _DYNAMIC_IMPORTS = {"import_module", "iter_modules", "walk_packages", "__import_
 _NOT_DATA = (".py", ".pyc", ".pyi", ".typed", ".md", ".orig", "~")
 _NO_DATA_IN = ("htpforge/schemas/", "htpforge/stages/")  # What a schema does to options is in the key.
 _IMPORT_STATEMENT = re.compile(rb"\n(?<!\\\n) *((?:from [\w.]+ )?import (?:\([\w\s,]*\)|[\w., ]+))(?=\n|  #)")
-_SIGN_OF_IMPORT = re.compile(
-    "|".join([r"import(?<!_import)\W", r"[\"']htpforge\.", *_DYNAMIC_IMPORTS]).encode()
-)
+_SIGNS_OF_IMPORT = [  # Each starts with plain text, which is found much faster than a choice.
+    re.compile(sign.encode())
+    for sign in (r"import(?<!_import)\W", r"htpforge\.(?<=[\"'].{9})", *_DYNAMIC_IMPORTS)
+]
 
 Import = tuple[int, str]
 """How many dots an import starts with, and the rest. A name that ends in `*` means all modules there."""
@@ -32,7 +33,7 @@ def _parse(source: bytes, *, ours: bool) -> ast.Module:
     if ours:
         pieces = _IMPORT_STATEMENT.split(source)
         statements, rest = b"\n".join(pieces[1::2]), b"".join(pieces[::2])
-        if not _SIGN_OF_IMPORT.search(rest):
+        if not any(sign.search(rest) for sign in _SIGNS_OF_IMPORT):
             with contextlib.suppress(SyntaxError):  # A line of a docstring can start like an import.
                 return ast.parse(statements)
     with warnings.catch_warnings(action="ignore"):

@@ -16,12 +16,17 @@ class Ahead:
     def __init__(self, stages: Sequence[str]) -> None:
         self._signatures: dict[str, str | None] = {}
         self._own: set[str] = set()
-        self._steps = self._imports(stages) if stages and sys.platform == "linux" else None
+        self._pending = {stage: self._imports(stage) for stage in stages if sys.platform == "linux"}
+
+    def put_off(self, stage: str) -> None:
+        """It has started, so the later ones need their code sooner."""
+        if stage in self._pending:
+            self._pending[stage] = self._pending.pop(stage)
 
     def step(self) -> bool:
         """Import one more module. False if none was left."""
-        if self._steps is None or (module := next(self._steps, None)) is None:
-            self._steps = None
+        module = next((module for modules in self._pending.values() for module in modules), None)
+        if module is None:
             return False
         before = set(sys.modules)
         preload(module)
@@ -35,19 +40,23 @@ class Ahead:
                 parent, _, last = name.rpartition(".")
                 sys.modules.pop(name, None)
                 getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
-            self._own, self._steps = set(), None
+            self._own, self._pending = set(), {}
 
-    def _imports(self, stages: Sequence[str]) -> Iterator[str]:
+    def _imports(self, stage: str) -> Iterator[str]:
+        if self._signatures:
+            yield from needed_soon(["onnx"])
+        else:
+            self._sign()
+        yield stage
+        yield from _imported_when_called(stage)
+
+    def _sign(self) -> None:
         import htpforge.schemas
         import htpforge.stages
 
         for folder in (*htpforge.__path__, *htpforge.schemas.__path__, *htpforge.stages.__path__):
             files = (str(file) for file in Path(folder).rglob("*") if "__pycache__" not in file.parts)
             self._signatures |= {file: settled_signature(file) for file in files}
-        for number, stage in enumerate(stages):
-            yield from needed_soon(["onnx"]) if number == 1 else ()
-            yield stage
-            yield from _imported_when_called(stage)
 
 
 def _imported_when_called(module: str) -> Iterator[str]:

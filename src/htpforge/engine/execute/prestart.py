@@ -6,7 +6,7 @@ import re
 from collections.abc import Set
 from pathlib import Path
 
-from htpforge.engine.execute.executor import ForkServer
+from htpforge.engine.execute.client import ForkServer
 from htpforge.engine.execute.preload import FIRST
 from htpforge.pipeline.stage_types import built_in_types, module_of
 
