@@ -31,12 +31,12 @@ class Around:
             name = node.inputs[0]
         return node
 
-    def moves_behind(self, name: str) -> dict[str, Node]:
+    def moves_behind(self, name: str, also: tuple[str, ...] = ()) -> dict[str, Node]:
         """The cuts, joins and reshapes whose data the tensor may still share, by their results."""
-        found, pending = dict[str, Node](), [name]
+        found, pending, moves = dict[str, Node](), [name], (*CUTS, "Concat", "Reshape", *also)
         for result in pending:
             node = self._makers.get(result)
-            if node and result not in found and (node.type in (*CUTS, "Concat", "Reshape") or is_relu(node)):
+            if node and result not in found and (node.type in moves or is_relu(node)):
                 found[result] = node
                 pending += node.inputs
         return found

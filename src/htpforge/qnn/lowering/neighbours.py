@@ -47,6 +47,14 @@ def _merged_without_a_kernel(around: Around, node: Node, name: str) -> bool:
     return does(node, "Max", "Min") and around.made_by(name, RECODINGS) == "CumulativeSum"
 
 
+def _shifted_after_a_running_sum(around: Around, node: Node, name: str) -> bool:
+    """In fp16, the compiler makes a layer of that, and takes a constant along any axis for its bias."""
+    constants = [data for each in node.inputs if (data := around.tensors[each].data) is not None]
+    is_shift = does(node, "Add", "Sub") and any(data.size > 1 for data in constants)
+    is_half = around.tensors[name].dtype is DataType.FLOAT_16
+    return is_shift and is_half and around.made_by(name, ("Transpose",)) == "CumulativeSum"
+
+
 def _shifted_before_a_product(around: Around, node: Node, name: str) -> bool:
     """At 8 bits, the compiler loses a number that is added to the left factor, also before a scaling."""
     maker = around.maker(name)
@@ -146,12 +154,25 @@ def _stood_on_end(around: Around, node: Node, name: str) -> bool:
     return is_line and after[-1] == 1 and (1, 1, *after)[-3:] != before[1:]
 
 
+def _is_short(tensor: Tensor) -> bool:
+    """The compiler has rewrites of its own for 8 or 16 rows of 16-bit values."""
+    return tensor.dtype is DataType.UFIXED_POINT_16 and tensor.shape[-2:-1] in [(8,), (16,)]
+
+
 def _chosen_after_a_sum(around: Around, node: Node, name: str) -> bool:
-    """At 16 bits, and with 8 or 16 rows, it compiles and fails to run. The sum may have been scaled."""
-    maker, tensor = around.maker(name), around.tensors[name]
-    is_short = tensor.shape[-2:-1] in [(8,), (16,)]
-    is_wide_sum = maker is not None and does(maker, "Add", "Mul") and tensor.dtype is DataType.UFIXED_POINT_16
-    return node.type == "ElementWiseSelect" and is_wide_sum and is_short
+    """It compiles and fails to run. The sum may have been scaled."""
+    maker = around.maker(name) if node.type == "ElementWiseSelect" else None
+    return maker is not None and does(maker, "Add", "Mul") and _is_short(around.tensors[name])
+
+
+def _short_batch_reshaped(around: Around, node: Node, name: str) -> bool:
+    """After a product it does not compile. A rescaled sum loses the clamp that its own encoding gave it."""
+    tensor = around.tensors[name]
+    if node.type != "Reshape" or len(tensor.shape) != 4 or tensor.shape[0] == 1 or not _is_short(tensor):
+        return False
+    before = around.maker(name, ("Convert",))
+    is_rescaled_sum = around.made_by(name) == "Convert" and before is not None and does(before, "Add")
+    return is_rescaled_sum or around.made_by(name) == "MatMul"
 
 
 def _sloped_after_a_relu(around: Around, node: Node, name: str) -> bool:
@@ -190,9 +211,11 @@ RULES: list[Rule] = [
     _strided_over_an_input,
     _columns_taken_for_channels,
     _chosen_after_a_sum,
+    _short_batch_reshaped,
     _stood_on_end,
     _layer_after_a_depthwise_transposed,
     _merged_without_a_kernel,
+    _shifted_after_a_running_sum,
     _shifted_before_a_product,
     _clamped_before_a_softmax,
     _blocks_joined,

@@ -37,7 +37,7 @@ def _transposed_then_padded(around: Around, node: Node, name: str) -> bool:
 
 def _padded_then_reduced(around: Around, node: Node, name: str) -> bool:
     """After a Resize, the reduction would read other values than the padding."""
-    return node.type.startswith("Reduce") and around.made_by(name) == "Pad"
+    return node.type.startswith("Reduce") and around.made_by(name, CUTS) == "Pad"
 
 
 def _normalized_with_a_constant(around: Around, node: Node, name: str) -> bool:
@@ -110,6 +110,27 @@ def _window_on_a_cut(around: Around, node: Node, name: str) -> bool:
     return False
 
 
+def _starts_inside_a_tile(around: Around, name: str) -> bool:
+    for part, move in around.moves_behind(
+        name, also=("Pad", "ElementWiseNeuron", "ElementWiseUnary")
+    ).items():
+        if move.type in CUTS and any((_start(around, move, part) % _TILE)[:-1]):
+            return True
+        if move.type == "Pad" and any(before for before, _ in integers(move, "pad_amount")):
+            return True
+        if move.type == "Concat" and integers(move, "axis") < len(around.tensors[part].shape) - 1:
+            return True
+    return False
+
+
+def _sum_inside_tiles(around: Around, node: Node, name: str) -> bool:
+    """In fp16, a sum is wrong if both of its terms start inside a tile."""
+    is_half_sum = does(node, "Add") and around.tensors[name].dtype is DataType.FLOAT_16
+    return (
+        is_half_sum and name == node.inputs[0] and all(_starts_inside_a_tile(around, x) for x in node.inputs)
+    )
+
+
 def _border_beside_a_cut(around: Around, node: Node, name: str) -> bool:
     """The compiler takes a constant for padding, and reads there what a cut left out, or misplaces a Pad."""
     maker = around.maker_before_relus(name)
@@ -143,8 +164,9 @@ def _padded_row(around: Around, node: Node, name: str) -> bool:
     if pad is None or pad.type != "Pad" or tensor.dtype is not DataType.UFIXED_POINT_16:
         return False
     shape = around.tensors[pad.inputs[0]].shape
-    is_folded = len(shape) == 4 and shape[1] == 1 and shape[2] % 8 == 0
-    return is_folded and integers(pad, "pad_amount")[2][0] > 0 and not _has_window(around, node)
+    is_row = shape[1] == 1 if len(shape) == 4 else node.type in ("MatMul", "FullyConnected")
+    is_folded = is_row and len(shape) > 1 and shape[-2] % 8 == 0
+    return is_folded and integers(pad, "pad_amount")[-2][0] > 0 and not _has_window(around, node)
 
 
 def _normalized_after_a_join(around: Around, node: Node, name: str) -> bool:
@@ -181,6 +203,7 @@ RULES: list[Rule] = [
     _normalized_with_a_constant,
     _window_over_a_seam,
     _window_on_a_cut,
+    _sum_inside_tiles,
     _border_beside_a_cut,
     _window_on_a_pad,
     _pad_joined_for_a_window,

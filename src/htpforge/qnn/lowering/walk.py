@@ -17,6 +17,7 @@ from htpforge.qnn.graph import Graph, Role, Tensor
 from htpforge.qnn.lowering import boundary
 from htpforge.qnn.lowering.barriers import with_barriers
 from htpforge.qnn.lowering.builder import Builder
+from htpforge.qnn.lowering.folded_rows import with_all_rows
 from htpforge.qnn.lowering.formats import BeyondHalf, Unsupported
 from htpforge.qnn.lowering.fusion import fuse_biases
 from htpforge.qnn.lowering.registry import LOWERINGS
@@ -47,6 +48,7 @@ SPEEDUPS = [
     ("TransposeConv2d", stay_small),
     ("Softmax", in_two_lines),
 ]
+REPAIRS = [("ElementWiseBinary", with_all_rows)]
 NO_LOWERING = "htpforge has no lowering for this op"
 Refused = tuple[str, str, Unsupported]
 """An op and its node's name; or `input` or `output`, and the tensor's."""
@@ -70,7 +72,7 @@ def lower(
         side = "in" if tensor.role is Role.INPUT else "out"
         tensor.name = g.draft.unique(f"{name}_{side}_{re.sub(r'[^A-Za-z0-9]+', '_', tensor.name).strip('_')}")
     graph = g.draft.finish(name, inputs, outputs)
-    return with_barriers(rewritten(graph, g.draft, SPEEDUPS), g.draft.unique)
+    return with_barriers(rewritten(graph, g.draft, SPEEDUPS + REPAIRS), g.draft.unique)
 
 
 def unlowerable(model: onnx.ModelProto) -> list[Blocker]:

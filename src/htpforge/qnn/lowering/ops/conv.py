@@ -61,7 +61,7 @@ def conv(
         # HTP has no dilation in 3-D, cuts 16-bit weights to 8 for one, and at 16 bits may fail with a stride.
         kernel = _dilated(kernel, window.dilations)
         window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
-    is_faulty = isinstance(w, Constant) and (window.kernel, window.strides) == ([9, 9], [2, 2])
+    is_faulty = isinstance(w, Constant) and (window.kernel[-2:], window.strides[-2:]) == ([9, 9], [2, 2])
     if is_faulty and weighted_format(g, x, w).bits == 16:
         kernel, window = _grown(kernel, window, 10)  # At 16 bits HTP gets this one wrong.
     is_tall = max(spatial(x.shape)[0], window.kernel[0]) > 1
@@ -211,11 +211,15 @@ def _dilated(kernel: Value, dilations: list[int]) -> Value:
 
 
 def _grown(kernel: Value, window: Window, size: int, before: int = 0) -> tuple[Value, Window]:
-    """The same convolution with a square kernel: so many zeros `before` its taps, and the rest after."""
-    sides = zip(window.pads, window.kernel, window.dilations, strict=True)
+    """The same convolution with square planes: so many zeros `before` their taps, and the rest after."""
+    sides = zip(window.pads[-2:], window.kernel[-2:], window.dilations[-2:], strict=True)
     pads = [(a + before * gap, z + (size - before - taps) * gap) for (a, z), taps, gap in sides]
-    larger = _embedded(kernel, [size, size], tuple(np.s_[before : before + taps] for taps in window.kernel))
-    return larger, replace(window, kernel=[size, size], pads=pads)
+    sizes, places = (
+        [*window.kernel[:-2], size, size],
+        [np.s_[before : before + n] for n in window.kernel[-2:]],
+    )
+    larger = _embedded(kernel, sizes, (*[np.s_[:]] * (len(sizes) - 2), *places))
+    return larger, replace(window, kernel=sizes, pads=[*window.pads[:-2], *pads])
 
 
 def _embedded(kernel: Value, sizes: list[int], taps: tuple[slice, ...]) -> Constant:

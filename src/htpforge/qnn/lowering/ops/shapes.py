@@ -78,7 +78,9 @@ def split(
         return [x]
     layout = arrange([x], [axis])
     cuts = list(accumulate(shape[axis] for shape in shapes[:-1]))
-    if _is_miscut(x, layout, axis, range(cuts[0])):
+    # In a batch, HTP's Split of the columns is wrong if a Reshape has just made those.
+    parts_columns = len(layout) == 4 and position(layout, axis) == 2 and stored_shape(x.shape, layout)[0] > 1
+    if parts_columns or _is_miscut(x, layout, axis, range(cuts[0])):
         return [cut(g, x, {axis: range(*ends)}) for ends in pairwise([0, *cuts, x.shape[axis]])]
     results = [(stored_shape(shape, layout), x.format) for shape in shapes]
     parts = g.nodes("Split", [g.place(x, layout)], results, axis=position(layout, axis), split_index=cuts)

@@ -47,7 +47,7 @@ class Splice:
             own = Encoding.of(own.dtype, np.tile(own.scale, count), 0, data.ndim - 1)
         return self.like(name, "packed", data=data, encoding=own)
 
-    def constant(self, name: str, data: np.ndarray, dtype: DataType, encoding: Encoding) -> str:
+    def constant(self, name: str, data: np.ndarray, dtype: DataType, encoding: Encoding | None) -> str:
         tensor = self.draft.constant(name, data, dtype, encoding)
         return self.tensors.setdefault(tensor.name, tensor).name
 

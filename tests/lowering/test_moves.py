@@ -1,0 +1,96 @@
+"""Broadcasts, cuts and reshapes that HTP's compiler gets wrong as they stand, on the emulator."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from blocks import conv, cut, split, swapped
+from blocks import features as feature_map
+from hunt import RIGHT, Target, verdicts_for
+from pairs import drawn_moves, try_chains
+from random_graph import RandomGraph
+from token_blocks import BLOCKS, features
+
+WIDE, HALF = Target("SM8650", "w8a16"), Target("SM8650", "fp16")
+
+
+def wrong(target, build, *choices):
+    graphs = {}
+    for seed, case in enumerate(product(*choices)):
+        build(graphs.setdefault(case, RandomGraph(seed, target.precision)), *case)
+    return {case: text for case, text in verdicts_for(graphs, target).items() if text != RIGHT}
+
+
+@pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
+def test_a_small_batch_shares_its_position_embedding(target):
+    def build(g, shape, between):
+        x = BLOCKS["positions"](g, features(g, shape))
+        BLOCKS["layer-norm"](g, BLOCKS[between](g, x) if between else x)
+
+    assert wrong(target, build, [(2, 16, 64), (7, 12, 32)], ["", "residual", "dense"]) == {}
+
+
+@pytest.mark.parametrize("target", [WIDE, Target("SM8750", "w8a8")], ids=str)
+def test_a_few_heads_share_a_gate(target):
+    def build(g, batch, width):
+        x = g.op("MatMul", g.op("Abs", g.real((batch, 3, 40, 32), -1, 1)), g.real((batch, 3, 32, 32), -1, 1))
+        g.op("Mul", x, g.real((batch, 1, 40, width), 0.3, 1))
+
+    assert wrong(target, build, [1, 2], [1, 32]) == {}
+
+
+def test_columns_that_a_reshape_has_made_are_split_in_a_batch():
+    def build(g, block):
+        BLOCKS["rotary"](g, BLOCKS[block](g, features(g, (2, 10, 32))))
+
+    assert wrong(WIDE, build, ["softmax-in-time", "running-sum"]) == {}
+
+
+def test_two_terms_that_start_inside_a_tile_are_added_in_fp16():
+    moves = {
+        "cut": lambda g, x: cut(g, x, 1, 3),
+        "pad": lambda g, x: g.op("Pad", x, [1, 1], None, [1]),
+        "join": lambda g, x: g.op("Sigmoid", g.op("Concat", features(g, (1, 2, *x.shape[2:])), x, axis=1)),
+        "halves": lambda g, x: split(g, cut(g, x, 1, 3), x.rank - 1)[1],
+    }
+
+    def build(g, move, shape):
+        g.op("Add", *(moves[move](g, features(g, shape)) for _ in range(2)))
+
+    assert wrong(HALF, build, moves, [(1, 14, 32), (1, 12, 12, 32)]) == {}
+
+
+def test_a_running_sum_is_shifted_along_another_axis_in_fp16():
+    def build(g, shape):
+        g.op("Add", g.op("CumSum", g.op("Abs", g.real((3, 32, 8), -1, 1)), np.array(0)), g.weights(*shape))
+
+    assert wrong(HALF, build, [(32, 1), (8,)]) == {}
+
+
+def test_a_product_takes_padded_rows_and_short_batches():
+    def padded(g):
+        x = g.op("Pad", features(g, (2, 32, 32)), [1, 2], None, [1])
+        g.op("MatMul", x, swapped(g, x))
+
+    def clamped(g):
+        x = g.op("Relu", g.op("Add", feature_map(g, (2, 32, 16)), feature_map(g, (2, 32, 16))))
+        g.op("MatMul", g.real(x.shape, 0, 1), swapped(g, x))
+
+    def heads_merged(g):
+        x = g.op("MatMul", g.real((2, 8, 8, 16), 0, 1), g.real((2, 8, 16, 8), -1, 1))
+        g.op("Softmax", g.op("Reshape", x, [-1, 8, 8]))
+
+    assert wrong(WIDE, lambda g, build: build(g), [padded, clamped, heads_merged]) == {}
+
+
+def test_a_3d_window_of_nine_with_a_stride_is_right():
+    def build(g, channels):
+        conv(g, g.op("Abs", g.real((1, channels, 2, 6, 6), -1, 1)), 8, kernel=9, stride=2)
+
+    assert wrong(WIDE, build, [4]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_chains_of_moves_are_right_at_drawn_shapes(seed):
+    assert set(try_chains(*drawn_moves(seed)).values()) == {RIGHT}
