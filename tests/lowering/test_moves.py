@@ -83,6 +83,25 @@ def test_a_product_takes_padded_rows_and_short_batches():
     assert wrong(WIDE, lambda g, build: build(g), [padded, clamped, heads_merged]) == {}
 
 
+@pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
+def test_the_products_of_many_heads_are_joined(target):
+    def build(g, heads):
+        x = g.op("MatMul", g.op("Abs", g.real((heads, 16, 32), -1, 1)), g.real((heads, 32, 12), -1, 1))
+        g.op("Concat", x, features(g, x.shape), axis=2)
+
+    assert wrong(target, build, [8, 12]) == {}
+
+
+def test_activations_are_right_on_folded_rows_and_on_sixteen():
+    def swish(g):
+        BLOCKS["gated"](g, g.op("MatMul", features(g, (3, 32, 16)), g.real((3, 16, 64), -1, 1)))
+
+    def tanh(g):
+        g.op("Tanh", g.op("Add", g.real((1, 16, 32), -1, 1), g.weights(32)))
+
+    assert wrong(WIDE, lambda g, build: build(g), [swish, tanh]) == {}
+
+
 def test_a_3d_window_of_nine_with_a_stride_is_right():
     def build(g, channels):
         conv(g, g.op("Abs", g.real((1, channels, 2, 6, 6), -1, 1)), 8, kernel=9, stride=2)

@@ -26,8 +26,8 @@ class Around:
             name = node.inputs[0]
         return node
 
-    def maker_before_relus(self, name: str) -> Node | None:
-        while (node := self.maker(name)) and is_relu(node):
+    def maker_before_relus(self, name: str, through: tuple[str, ...] = ()) -> Node | None:
+        while (node := self.maker(name, through)) and is_relu(node):
             name = node.inputs[0]
         return node
 

@@ -1,7 +1,6 @@
 """Broadcasts over a few rows, such as a batch's position embedding, or one gate for a few heads.
 
-Round a norm or a MatMul, HTP's compiler folds 2 to 7 rows into more and shorter ones, and carries that on
-through the ops before and after. An operand with one row then no longer fits, so it is given all of them.
+Where the compiler folds the rows, an operand with one row no longer fits. So it is given all of them.
 """
 
 from dataclasses import replace
@@ -9,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from htpforge.qnn.graph import Node
-from htpforge.qnn.lowering.layouts import TILE_ROWS
+from htpforge.qnn.lowering.layouts import may_be_folded
 from htpforge.qnn.lowering.speedups.splice import Splice, does
 
 
 def with_all_rows(s: Splice, node: Node) -> None:
     whole = s.tensors[node.outputs[0]].shape
-    if len(whole) < 3 or not 1 < whole[-3] < TILE_ROWS or whole[-2] % 4 or _is_mask(s, node):
+    if not may_be_folded(whole) or _is_mask(s, node):
         return
     for index, name in enumerate(node.inputs):
         part = s.tensors[name]

@@ -14,6 +14,12 @@ MAX_RANK = 4
 """The rank that all of HTP's kernels take."""
 
 
+def may_be_folded(stored: Shape) -> bool:
+    """Round a norm or a MatMul, the compiler makes more and shorter rows of a few long ones. It carries that
+    on through the ops before and after, and not all of those bear it."""
+    return len(stored) > 2 and 1 < stored[-3] < TILE_ROWS and stored[-2] % 4 == 0
+
+
 def in_order(axes: Sequence[int]) -> Layout:
     return tuple((axis,) for axis in axes) or ((),)
 

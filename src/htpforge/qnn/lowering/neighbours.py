@@ -3,9 +3,9 @@
 import math
 
 from htpforge.qnn.checks import LAYERS
-from htpforge.qnn.graph import DataType, Node, Scalar, Tensor
+from htpforge.qnn.graph import DataType, Node, Tensor
 from htpforge.qnn.lowering.around import RECODINGS, Around, Rule, is_relu
-from htpforge.qnn.lowering.layouts import TILE_ROWS
+from htpforge.qnn.lowering.layouts import TILE_ROWS, may_be_folded
 from htpforge.qnn.lowering.ops.activations import SIGMOID
 from htpforge.qnn.lowering.ops.conv import FEW_CHANNELS
 from htpforge.qnn.lowering.speedups.splice import does, integers
@@ -101,17 +101,14 @@ def _rows_into_squares(around: Around, node: Node, name: str) -> bool:
 
 
 def _swish_over_tiles(around: Around, node: Node, name: str) -> bool:
-    """The compiler makes one op of x * sigmoid(x). At 16 bits and past 8 rows, it can write over others. With
-    fewer, it is wrong beside a norm."""
+    """The compiler makes one op of x * sigmoid(x). At 16 bits and past 8 rows, it can write over others. It
+    is also wrong on folded rows."""
     tensor = around.tensors[name]
-    is_sigmoid = node.type == "ElementWiseNeuron" and node.params["operation"] == Scalar(
-        DataType.UINT_32, SIGMOID
-    )
-    rows = tensor.shape[1] if len(tensor.shape) == 4 and tensor.dtype is DataType.UFIXED_POINT_16 else 0
-    products = [reader for reader in around.readers(name) if is_sigmoid and does(reader, "Mul")]
-    beside = {around.made_by(name, ("Convert",))}.union(*(around.read_by(x, ("Convert",)) for x in products))
-    is_folded = 1 < rows < TILE_ROWS and any(type.endswith("Norm") for type in beside)
-    return bool(products) and (rows > TILE_ROWS or is_folded)
+    if node.type != "ElementWiseNeuron" or tensor.dtype is not DataType.UFIXED_POINT_16:
+        return False
+    is_swish = integers(node, "operation") == SIGMOID and any(does(x, "Mul") for x in around.readers(name))
+    is_tall = len(tensor.shape) == 4 and tensor.shape[1] > TILE_ROWS
+    return is_swish and (is_tall or may_be_folded(tensor.shape))
 
 
 def _rescaled_before_a_layer(around: Around, node: Node, name: str) -> bool:

@@ -195,6 +195,14 @@ def _joined_after_a_norm(around: Around, node: Node, name: str) -> bool:
     return around.made_by(name, ("Convert",)) == "LayerNorm" and bool(shape[-1] % _TILE[-1])
 
 
+def _joined_after_many_products(around: Around, node: Node, name: str) -> bool:
+    """From eight heads on, a MatMul's columns are mixed up in a join, or that does not compile."""
+    maker = around.maker_before_relus(name, CUTS) if node.type == "Concat" else None
+    if maker is None or maker.type != "MatMul":
+        return False
+    return math.prod(around.tensors[maker.outputs[0]].shape[:-2]) >= TILE_ROWS
+
+
 RULES: list[Rule] = [
     _cut_between_joins,
     _padded_then_transposed,
@@ -210,4 +218,5 @@ RULES: list[Rule] = [
     _padded_row,
     _normalized_after_a_join,
     _joined_after_a_norm,
+    _joined_after_many_products,
 ]

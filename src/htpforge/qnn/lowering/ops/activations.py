@@ -66,12 +66,13 @@ def sigmoid(g: Builder, x: Value) -> Value:
 @lowers("Tanh", to="ElementWiseNeuron")
 def tanh(g: Builder, x: Value) -> Value:
     """At 16 bits HTP fixes the output's scale at 1/32768. There its own can be wrong after a matrix product,
-    so that is 2 sigmoid(2x) - 1."""
+    or on 16 rows, so that is 2 sigmoid(2x) - 1."""
     format = g.result_format(x)
     if not format.is_fixed_16:
         return neuron(g, TANH, x, format)
     x, format = g.activation(x, format), Format.fixed(16, 2**-15, 2**15)
-    if g.draft.makers.get(id(x.tensor)) not in ("FullyConnected", "MatMul"):
+    rows = prod(x.tensor.shape[:-1])
+    if g.draft.makers.get(id(x.tensor)) not in ("FullyConnected", "MatMul") and rows != 16:
         return neuron(g, TANH, x, format)
     doubled = binary(g, "Add", x, x, Format.fixed(16, 2 * x.format.scale, x.format.zero))
     half = neuron(g, SIGMOID, doubled, _unit_interval(format))
