@@ -92,6 +92,26 @@ def test_the_result_is_the_same_for_any_mask_and_logits_of_any_size(form, spread
     simplified(attention(FORMS[form], -1e9), feed, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("mask", [PADDED, PADDED[:, ::-1]], ids=["padded at the end", "at the start"])
+def test_a_decoders_padding_that_is_written_into_its_causal_mask_is_tamed(mask):
+    body = """u = Unsqueeze(mask, axes) keep = Cast<to=1>(u) s = Add(causal, keep) c = Equal(s, zero)
+              w = Where(c, lowest, causal) m = ScatterND(causal, places, w) l = Add(x, m) y = Softmax(l)"""
+    causal = np.triu(np.full((2, 1, 6, 6), LOWEST), 1)
+    places, feed = np.moveaxis(np.indices(causal.shape), 0, -1), {"x": logits(), "mask": mask.copy()}
+    result = simplified(
+        model(INPUTS, body, axes=[1, 2], causal=causal, zero=0.0, lowest=LOWEST, places=places), feed
+    )
+    assert largest_logit(result, feed) < 30
+    assert max(np.abs(onnx.numpy_helper.to_array(x)).max() for x in result.graph.initializer) <= 20
+
+
+@pytest.mark.parametrize(("rows", "stays"), [([0, 1, 2], False), ([0, 2, 1], True), ([0, 1], True)])
+def test_only_a_scatter_that_overwrites_all_in_order_is_dropped(rows, stays):
+    inputs = f"float[3,4] x, float[{len(rows)},4] z"
+    body = "s = ScatterND(x, places, z) y = Add(s, x)"
+    assert ("ScatterND" in ops(simplified(model(inputs, body, places=np.array(rows)[:, None])))) == stays
+
+
 def test_a_mask_given_as_floats_is_checked_with_zeros_and_ones():
     body = "d = Sub(one, mask) m = Mul(d, huge) l = Add(x, m) y = Softmax(l)"
     source = model("float[2,6] x, float[2,6] mask", body, one=1.0, huge=-1e4)

@@ -102,6 +102,15 @@ def test_activations_are_right_on_folded_rows_and_on_sixteen():
     assert wrong(WIDE, lambda g, build: build(g), [swish, tanh]) == {}
 
 
+def test_an_outer_product_of_reshaped_factors_is_transposed():
+    def build(g, size):
+        means = g.op("ReduceMean", feature_map(g, (1, 16, 8, 8)), [2, 3])
+        gates = g.op("Reshape", BLOCKS["dense-to-1"](g, features(g, (1, size * size, 8))), [1, 1, size, size])
+        g.op("Add", g.op("Mul", means, gates), feature_map(g, (1, 16, size, size)))
+
+    assert wrong(WIDE, build, [8, 16]) == {}
+
+
 def test_a_3d_window_of_nine_with_a_stride_is_right():
     def build(g, channels):
         conv(g, g.op("Abs", g.real((1, channels, 2, 6, 6), -1, 1)), 8, kernel=9, stride=2)

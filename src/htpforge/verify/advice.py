@@ -54,6 +54,19 @@ def advise(
         yield "htpforge chose no encodings for this model, so it has no change to simulate."
         yield "Check that the samples are prepared as in training. In fp16, values past 65504 overflow."
         return
+    measured = min(output["sqnr_db"] for output in graph["outputs"])
+    is_unexplained = layers[-1]["cumulative_db"] > measured + _SIMULATION_GAP_DB
+    least = _least_simulated_db(reference, soc) if is_unexplained and "placement" not in graph else -np.inf
+    if least > measured + _SIMULATION_GAP_DB:
+        yield (
+            f"Simulated, the quantized model has at least {least:.1f} dB on every held-out sample. So the "
+            "binary computes something else, and calibration is not the cause."
+        )
+        yield (
+            "HTP's compiler gets some neighbouring ops wrong at some shapes. Try another batch size or "
+            "precision, or `backend: ort` on htp_compile, and please report the model."
+        )
+        return
     ranked = sorted(layers, key=lambda layer: min(layer["weights_db"], layer["activations_db"]))
     yield "The layers that add the most error, simulated on calibration samples:"
     for layer in ranked[:_SHOWN_LAYERS]:
@@ -66,8 +79,22 @@ def advise(
         )
         return
     yield from _simulated_changes(graph, ranked, reference, options, soc, progress)
-    if layers[-1]["cumulative_db"] > min(o["sqnr_db"] for o in graph["outputs"]) + _SIMULATION_GAP_DB:
+    if is_unexplained:
         yield "The calibration samples do much better than the held-out ones, so they may lack variety."
+
+
+def _least_simulated_db(reference: Reference, soc: Soc) -> float:
+    """Of any output on any held-out sample. It only finds the cause, and tunes nothing."""
+    assert reference.quantized
+    built, grids = from_qdq(read_model(load(reference.quantized)))
+    grids.arch = soc.arch
+    exact, rough = CpuSession(read_model(load(reference.model))), CpuSession(simulated(built, grids))
+    pairs = (
+        pair
+        for feed in read_samples(reference.samples).holdout
+        for pair in zip(exact(feed).values(), rough(feed).values(), strict=True)
+    )
+    return min((decibels(energy(a), energy(a.astype(float) - b)) for a, b in pairs), default=-np.inf)
 
 
 def _cause(layer: Layer) -> str:

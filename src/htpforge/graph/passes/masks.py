@@ -7,6 +7,7 @@ the range hardly grows.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -68,6 +69,20 @@ def softmax(g: Editor, node: ir.Node) -> bool:
     floor = g.op("Add", g.op("ReduceMin", logits, axis), float32(-MARGIN))
     g.set_input(node, 0, g.op("Where", _is_set(g, count), floor, logits))
     return True
+
+
+def open_places(g: Editor, node: ir.Node) -> ir.Value | None:
+    """`causal + flags == 0`, with which transformers' decoders find the padding that is not yet masked."""
+    total = made_by(first(node), "Add") if scalar(node.inputs[1]) == 0 and is_float(first(node)) else None
+    for causal, flags in itertools.permutations(operands(total)) if total else ():
+        known, inputs = array(causal), _flag_inputs(flags, _DEEPEST)
+        if known is None or inputs is None or not inputs <= g.may_be_flags:
+            continue
+        if known.any() and ((known == 0) | (known <= _HUGE)).all():
+            g.flags |= inputs
+            unset = g.op("Equal", flags, node.inputs[1])
+            return _broadcast(g, g.op("And", unset, g.constant(compact(known == 0))), node.outputs[0])
+    return None
 
 
 def _count(g: Editor, masks: Sequence[Mask], logits: ir.Value) -> ir.Value:
@@ -233,4 +248,4 @@ def _is_set(g: Editor, count: ir.Value) -> ir.Value:
     return g.op("Greater", count, float32(0.5))
 
 
-RULES: dict[str, Rule] = {"Softmax": softmax}
+RULES: dict[str, Rule] = {"Equal": open_places, "Softmax": softmax}

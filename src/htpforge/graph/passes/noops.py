@@ -56,6 +56,19 @@ def empty_pad(g: Editor, node: ir.Node) -> ir.Value | None:
     return first(node) if amounts is not None and not any(amounts) else None
 
 
+def whole_scatter(g: Editor, node: ir.Node) -> ir.Value | None:
+    """As `x[..., :n] = y` is exported, where n is the whole length."""
+    data, indices, updates = operands(node)
+    places = array(indices)
+    if places is None or attribute(node, "reduction", "none") != "none":
+        return None
+    sizes = shape(data)[: places.shape[-1]]
+    if places.size != np.prod(sizes) * len(sizes):
+        return None
+    in_order = np.array_equal(places.ravel(), np.moveaxis(np.indices(sizes), 0, -1).ravel())
+    return g.reshape(updates, shape(data)) if in_order else None
+
+
 def one_part(g: Editor, node: ir.Node) -> ir.Value | None:
     return first(node) if len(node.outputs) == 1 else None
 
@@ -99,6 +112,7 @@ RULES: dict[str, Rule] = {
     "Neg": double_negation,
     "Not": double_negation,
     "Pad": empty_pad,
+    "ScatterND": whole_scatter,
     "Slice": whole_slice,
     "Split": one_part,
     "Tile": same_size,

@@ -49,6 +49,9 @@ class Around:
     def made_by(self, name: str, through: tuple[str, ...] = ()) -> str:
         return node.type if (node := self.maker(name, through)) else ""
 
+    def is_reshaped(self, name: str) -> bool:
+        return name in self._makers and self._makers[name].type == "Reshape"
+
     def readers(self, name: str) -> list[Node]:
         return self._readers[name]
 

@@ -111,6 +111,14 @@ def _swish_over_tiles(around: Around, node: Node, name: str) -> bool:
     return is_swish and (is_tall or may_be_folded(tensor.shape))
 
 
+def _reshaped_for_an_outer_product(around: Around, node: Node, name: str) -> bool:
+    """If both operands are broadcast, the compiler can move a later Transpose into their Reshapes, wrongly."""
+    if node.type != "ElementWiseBinary" or not around.is_reshaped(name):
+        return False
+    size = math.prod(around.tensors[node.outputs[0]].shape)
+    return all(math.prod(around.tensors[each].shape) < size for each in node.inputs)
+
+
 def _rescaled_before_a_layer(around: Around, node: Node, name: str) -> bool:
     """The compiler folds the Convert into the layer, and then takes the bias to have the old scale."""
     maker = around.maker(name, ("Transpose",))
@@ -163,13 +171,13 @@ def _chosen_after_a_sum(around: Around, node: Node, name: str) -> bool:
 
 
 def _short_batch_reshaped(around: Around, node: Node, name: str) -> bool:
-    """After a product it does not compile. A rescaled sum loses the clamp that its own encoding gave it."""
+    """A product or a Transpose may not compile. A rescaled sum loses the clamp that its encoding gave it."""
     tensor = around.tensors[name]
     if node.type != "Reshape" or len(tensor.shape) != 4 or tensor.shape[0] == 1 or not _is_short(tensor):
         return False
     before = around.maker(name, ("Convert",))
     is_rescaled_sum = around.made_by(name) == "Convert" and before is not None and does(before, "Add")
-    return is_rescaled_sum or around.made_by(name) == "MatMul"
+    return is_rescaled_sum or around.made_by(name) in ("MatMul", "Transpose")
 
 
 def _sloped_after_a_relu(around: Around, node: Node, name: str) -> bool:
@@ -202,6 +210,7 @@ RULES: list[Rule] = [
     _added_back,
     _rows_into_squares,
     _swish_over_tiles,
+    _reshaped_for_an_outer_product,
     _shifted_after_a_transposed,
     _rescaled_before_a_layer,
     _thinned_after_a_convolution,

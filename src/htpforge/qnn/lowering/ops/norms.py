@@ -81,22 +81,31 @@ def group_norm(
     """HTP can part a quantized group that straddles 32 channels, unless a layer has written those. So one
     copies them. Past 256, or 96 in one row, it also adds empty groups up to a multiple of 64 channels. If
     that takes too many, or a group has over 64 channels, each runs alone, in 16 bits."""
-    channels, size, x = x.shape[1], x.shape[1] // num_groups, g.activation(x, g.result_format(x, scale))
-    format, is_ragged = g.result_format(x, scale), size % TILE_CHANNELS and TILE_CHANNELS % size
-    straddles = format.is_quantized and is_ragged and num_groups > 1 and channels > 32 and channels % 64
-    most = 96 if prod(x.shape[2:-1]) == 1 else 256
+    x, size = g.activation(x, g.result_format(x, scale)), x.shape[1] // num_groups
+    if not (g.result_format(x, scale).is_quantized and size % TILE_CHANNELS and TILE_CHANNELS % size):
+        return _in_groups(g, x, scale, shift, size, epsilon)
+    channels, most = x.shape[1], 96 if prod(x.shape[2:-1]) == 1 else 256
+    straddles = num_groups > 1 and channels > 32 and channels % 64
     extra = -channels % lcm(size, 64) if straddles and channels > most else 0
-    if format.is_quantized and is_ragged and (size > 64 or extra > channels):
-        groups = (cut(g, x, {1: range(start, start + size)}) for start in range(0, channels, size))
-        parts = [_standardized(g, part, epsilon) for part in groups]
-        whole = parts[0] if num_groups == 1 else join(g, parts, 1, parts[0].format)
-        return _affine(g, whole, known(scale, "scale"), known(shift, "bias"), format.with_bits(16))
-    if straddles and (extra or g.draft.makers.get(id(x.tensor)) != "Conv2d"):
-        x = _copied(g, x, channels + extra)
+    if size > 64 or extra > channels:
+        return _group_by_group(g, x, scale, shift, size, epsilon)
     if extra:
-        scale, shift = (_lengthened(each, extra) for each in (scale, shift))
-    result = _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=x.shape[1] // size)
-    return cut(g, result, {1: range(channels)})
+        longer = _copied(g, x, channels + extra), _lengthened(scale, extra), _lengthened(shift, extra)
+        return cut(g, _in_groups(g, *longer, size, epsilon), {1: range(channels)})
+    if straddles and g.draft.makers.get(id(x.tensor)) != "Conv2d":
+        x = _copied(g, x, channels)
+    return _in_groups(g, x, scale, shift, size, epsilon)
+
+
+def _in_groups(g: Builder, x: Value, scale: Value, shift: Value, size: int, epsilon: float) -> Value:
+    return _normalize(g, "GroupNorm", x, _image(x), scale, shift, epsilon=epsilon, group=x.shape[1] // size)
+
+
+def _group_by_group(g: Builder, x: Value, scale: Value, shift: Value, size: int, epsilon: float) -> Value:
+    groups = (cut(g, x, {1: range(start, start + size)}) for start in range(0, x.shape[1], size))
+    parts = [_standardized(g, part, epsilon) for part in groups]
+    whole, format = join(g, parts, 1, parts[0].format), g.result_format(x, scale).with_bits(16)
+    return _affine(g, whole, known(scale, "scale"), known(shift, "bias"), format)
 
 
 def _standardized(g: Builder, x: Value, epsilon: float) -> Activation:
