@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from htpforge.api import Progress
-from htpforge.errors import UserError
+from htpforge.errors import UserError, some
 from htpforge.evaluation.evaluate import Evaluation
 from htpforge.model.io import load
 from htpforge.model.metadata import RECIPE
@@ -35,6 +35,7 @@ LEAST_GAIN_DB = 1
 _SHOWN_LAYERS = 5
 _WIDENED_LAYERS = 3
 _SIMULATION_GAP_DB = 10
+_HUGE_STEP = 1e4
 _NAMES = {precision: name for name, precision in PRECISIONS.items()}
 Layer = Mapping[str, Any]
 
@@ -122,6 +123,11 @@ def _simulated_changes(
     )
     built, grids = from_qdq(read_model(quantized))
     grids.arch = soc.arch
+    if huge := [x for x in built.activations if x in grids.tensors and grids.tensors[x].step > _HUGE_STEP]:
+        yield (
+            f"The range of {some(huge)} leaves no step for ordinary values. If that is an attention mask, "
+            "allow `binary_masks` on simplify, or export the model with a mask of about -50."
+        )
     in_use = _scheme_of(net, built, grids, soc)
     recipe = next((entry.value for entry in quantized.metadata_props if entry.key == RECIPE), "accurate")
     now, helpful, tried = _simulate(net, built, grids, samples, parts, evaluation), [], []

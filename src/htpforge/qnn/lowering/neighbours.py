@@ -112,7 +112,7 @@ def _swish_over_tiles(around: Around, node: Node, name: str) -> bool:
 
 
 def _reshaped_for_an_outer_product(around: Around, node: Node, name: str) -> bool:
-    """If both operands are broadcast, the compiler can move a later Transpose into their Reshapes, wrongly."""
+    """If both operands are broadcast, the compiler can get a Transpose of the result wrong."""
     if node.type != "ElementWiseBinary" or not around.is_reshaped(name):
         return False
     size = math.prod(around.tensors[node.outputs[0]].shape)

@@ -112,8 +112,10 @@ def aligned(prepared: Prepared) -> Prepared:
         if source is None or scheme.is_pinned(result) or constant in pins:
             continue
         step, dtype, top = source.step, f"uint{bits}", 2**bits - 1
+        if not 0.7 < own.step / step < 1.15:
+            continue
         below = int(np.ceil(-values.min(initial=0) / step))
-        if 0.7 < own.step / step < 1.15 and below + values.max(initial=0) / step <= top:
+        if below + values.max(initial=0) / step <= top:
             zero = source.zero - round(float(values.min()) / step)
             pins[result] = Encoding.of(
                 dtype, step, np.clip(min(zero, np.ceil(-own.range[0] / step) + 1), 0, top)
