@@ -133,6 +133,22 @@ def test_only_zero_padding_goes_into_its_reader(pad, amounts, reader, left):
     assert ops(simplified(source)).count("Pad") == left
 
 
+@pytest.mark.parametrize(
+    ("window", "left"),
+    [
+        ("kernel_shape=[3,3], strides=[2,2]", 0),
+        ("kernel_shape=[2,2], ceil_mode=1", 0),
+        ("kernel_shape=[2,2], strides=[2,2], ceil_mode=1", 1),
+        ("kernel_shape=[2,2], pads=[0,0,1,1]", 1),
+    ],
+)
+def test_padding_with_minus_infinity_goes_into_a_max_pool(window, left):
+    body = f"p = Pad(x, pads, fill) y = MaxPool<{window}>(p)"
+    assert (
+        ops(simplified(model(IMAGE, body, pads=[0, 0, 0, 0, 0, 0, 1, 1], fill=-np.inf))).count("Pad") == left
+    )
+
+
 def test_changed_weights_and_tensors_lose_their_names():
     body = "c = Conv(x, w) m = Mul(c, a) r = Tanh(m) y = Conv(r, v)"
     graph = simplified(model(IMAGE, body, w=(4, 4, 1, 1), v=(4, 4, 1, 1), a=2.0)).graph

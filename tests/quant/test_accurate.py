@@ -191,6 +191,16 @@ def test_diagnosis_shows_where_the_signal_is_lost(tmp_path):
     assert by_tensor["b"].weights_db == math.inf > by_tensor["a"].weights_db > 35
 
 
+def test_diagnosis_does_not_depend_on_the_order_of_the_nodes(tmp_path):
+    source = model("(float[1,8] x) => (float[1,8] y) {a = Tanh(x) b = Sigmoid(x) y = Add(a, b)}")
+    samples = split_of(tmp_path, feeds_for(source, 4))
+    quantized = calibrate(source, samples, precision="w8a8", recipe="fast")
+    expected = set(layer_errors(source, quantized, samples))
+    source.graph.node.insert(0, source.graph.node.pop(1))
+    assert set(layer_errors(source, quantized, samples)) == expected
+    assert len(expected) == 3
+
+
 def test_diagnosis_sees_through_equalisation(tmp_path):
     source = block("HardSwish", spread=2)
     samples = split_of(tmp_path, feeds_for(source, 8))

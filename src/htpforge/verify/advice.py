@@ -61,11 +61,12 @@ def advise(
     if least > measured + _SIMULATION_GAP_DB:
         yield (
             f"Simulated, the quantized model has at least {least:.1f} dB on every held-out sample. So the "
-            "binary computes something else, and calibration is not the cause."
+            "binary computes something else, and more samples would not help."
         )
         yield (
-            "HTP's compiler gets some neighbouring ops wrong at some shapes. Try another batch size or "
-            "precision, or `backend: ort` on htp_compile, and please report the model."
+            "Either HTP's compiler got some ops wrong at these shapes, or the model amplifies HTP's own "
+            "rounding, as in a division by a small sum. Try another batch size, `precision: fp16`, or "
+            "`backend: ort` on htp_compile, and please report the model."
         )
         return
     ranked = sorted(layers, key=lambda layer: min(layer["weights_db"], layer["activations_db"]))

@@ -1,4 +1,4 @@
-"""Zero padding goes into the convolution or average pool that reads it, and `auto_pad` becomes numbers."""
+"""Padding goes into the convolution or pool that reads it, and `auto_pad` becomes numbers."""
 
 import onnx_ir as ir
 
@@ -16,27 +16,46 @@ from htpforge.graph.values import (
     shape,
 )
 
+_LOWEST = -3.4e38  # of float32
+
 
 def absorb(g: Editor, node: ir.Node) -> bool:
     spelled_out = _spell_out(node)
     pad = made_by(first(node), "Pad")
-    extra = None if pad is None else _zero_padding(pad)
-    if pad is None or extra is None or node.op_type == "MaxPool":
+    if pad is None or not _is_neutral(pad, node) or (extra := _amounts(pad)) is None:
         return spelled_out
     own = attribute(node, "pads", [0] * len(extra))
     total = [a + b for a, b in zip(own, extra, strict=True)]
+    if node.op_type != "Conv" and not _fits_a_pool(node, total):
+        return spelled_out
     if node.op_type == "AveragePool":
-        fits = all(amount < size for amount, size in zip(total, _kernel(node) * 2, strict=True))
-        if (
-            not fits
-            or attribute(node, "ceil_mode")
-            or (any(own) and not attribute(node, "count_include_pad"))
-        ):
+        if any(own) and not attribute(node, "count_include_pad"):
             return spelled_out
         set_attribute(node, "count_include_pad", 1)
     set_attribute(node, "pads", total)
     g.set_input(node, 0, first(pad))
     return True
+
+
+def _is_neutral(pad: ir.Node, reader: ir.Node) -> bool:
+    """Whether it fills in what the reader's own padding would: zeros, or for a maximum, minus infinity."""
+    fill = 0 if optional(pad, 2) is None else scalar(pad.inputs[2])
+    if fill is None or attribute(pad, "mode", "constant") != "constant":
+        return False
+    return fill <= _LOWEST if reader.op_type == "MaxPool" else fill == 0
+
+
+def _fits_a_pool(node: ir.Node, amounts: list[int]) -> bool:
+    """Whether its windows stay the same, and none lies wholly in the padding."""
+    rounds_up = attribute(node, "ceil_mode") and max(attribute(node, "strides", [1])) > 1
+    is_plain = len(node.outputs) == 1 and (
+        node.op_type != "MaxPool" or max(attribute(node, "dilations", [1])) == 1
+    )
+    return (
+        is_plain
+        and not rounds_up
+        and all(n < size for n, size in zip(amounts, _kernel(node) * 2, strict=True))
+    )
 
 
 def _kernel(node: ir.Node) -> list[int]:
@@ -64,13 +83,12 @@ def _spell_out(node: ir.Node) -> bool:
     return True
 
 
-def _zero_padding(pad: ir.Node) -> list[int] | None:
-    """The amounts, as a convolution lists them, of a Pad that only adds zeros on spatial axes."""
+def _amounts(pad: ir.Node) -> list[int] | None:
+    """The amounts, as a convolution lists them, of a Pad that only adds on spatial axes."""
     dims = rank(first(pad))
     amounts = ints(pad.inputs[1])
     axes = list(range(dims)) if optional(pad, 3) is None else ints(pad.inputs[3])
-    zeros = optional(pad, 2) is None or scalar(pad.inputs[2]) == 0
-    if amounts is None or axes is None or not zeros or attribute(pad, "mode", "constant") != "constant":
+    if amounts is None or axes is None:
         return None
     starts, ends = [0] * dims, [0] * dims
     for index, axis in enumerate(axes):

@@ -68,14 +68,20 @@ def layer_errors(
     }
     walk_exact, walk_rough = Walker(exact), Walker(simulated(rough, grids))
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
+    results = {layer.result for layer in layers.values()}
     for feed in samples.spread(SAMPLES):
-        rough_tensors = walk_rough(feed)
+        rough_results, made_early = (
+            (each for each in walk_rough(feed) if each[0] in results),
+            dict[str, np.ndarray](),
+        )
         for index, live, made in walk_exact.steps(feed):
             if not (layer := layers.get(index)):
                 continue
             name = layer.node.outputs[0]
             expected, factor = made[name], factors.get(name, 1)
-            cumulative = next(values for found, values in rough_tensors if found == layer.result)
+            while layer.result not in made_early:  # A split model has its regions in another order.
+                made_early.update([next(rough_results)])
+            cumulative = made_early.pop(layer.result)
             cumulative = (layer.grid.round(cumulative) if layer.grid else cumulative) / factor
             from_weights = from_rounding = expected
             if run := layer.with_weights:
