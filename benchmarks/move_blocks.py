@@ -17,6 +17,8 @@ def long_axis(g, x):
 
 
 def transposed(g, x):
+    if x.rank < 2:
+        raise Unfit
     first = int(g.chance(0.8))
     return g.op(
         "Transpose", x, perm=[*range(first), *(first + g.random.permutation(x.rank - first)).tolist()]

@@ -7,6 +7,7 @@ import pytest
 from blocks import conv, cut, split, swapped
 from blocks import features as feature_map
 from hunt import RIGHT, Target, verdicts_for
+from onnx import TensorProto
 from pairs import drawn_moves, try_chains
 from random_graph import RandomGraph
 from token_blocks import BLOCKS, features
@@ -109,6 +110,15 @@ def test_an_outer_product_of_reshaped_factors_is_transposed():
         g.op("Add", g.op("Mul", means, gates), feature_map(g, (1, 16, size, size)))
 
     assert wrong(WIDE, build, [8, 16]) == {}
+
+
+@pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
+def test_a_batch_of_masks_is_multiplied_out(target):
+    def build(g, type):
+        mask = g.op("Cast", g.integers((2, 16), 0, 1), to=type)
+        g.op("Mul", g.op("Reshape", mask, [2, 1, 16, 1]), g.op("Reshape", mask, [2, 1, 1, 16]))
+
+    assert wrong(target, build, [TensorProto.FLOAT, TensorProto.INT64]) == {}
 
 
 def test_a_3d_window_of_nine_with_a_stride_is_right():

@@ -112,8 +112,8 @@ def _swish_over_tiles(around: Around, node: Node, name: str) -> bool:
 
 
 def _reshaped_for_an_outer_product(around: Around, node: Node, name: str) -> bool:
-    """If both operands are broadcast, the compiler can get a Transpose of the result wrong."""
-    if node.type != "ElementWiseBinary" or not around.is_reshaped(name):
+    """The compiler rewrites a product with its factors' Reshapes, wrongly if both factors are broadcast."""
+    if not (around.is_reshaped(name) and does(node, "Mul")):
         return False
     size = math.prod(around.tensors[node.outputs[0]].shape)
     return all(math.prod(around.tensors[each].shape) < size for each in node.inputs)
