@@ -56,11 +56,15 @@ def _shifted_after_a_running_sum(around: Around, node: Node, name: str) -> bool:
 
 
 def _shifted_before_a_product(around: Around, node: Node, name: str) -> bool:
-    """At 8 bits, the compiler loses a number that is added to the left factor, also before a scaling."""
+    """At 8 bits, the compiler loses a number that is added to the left factor, also before a scaling, or
+    between a pool and a Mul."""
     maker = around.maker(name)
     if maker is None or node.type == "Reshape" or around.tensors[name].dtype.bits != 8:
         return False
-    return does(maker, "Add", "Sub") and _has_a_number(around, maker) and _multiplies(around, node, name)
+    if not (does(maker, "Add", "Sub") and _has_a_number(around, maker)):
+        return False
+    is_pooled = any(around.made_by(each).startswith("Pool") for each in maker.inputs)
+    return _multiplies(around, node, name) or (is_pooled and does(node, "Mul"))
 
 
 def _has_a_number(around: Around, node: Node) -> bool:
