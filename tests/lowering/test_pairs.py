@@ -100,6 +100,7 @@ def test_a_stride_over_a_few_normalized_rows_picks_the_right_pixels(precision, s
         (Setting("SM8750", "w8a16", (1, 32, 4, 8)), "swish layer-norm"),
         (Setting("SM8350", "w8a8", (1, 16, 24, 20)), "softmax space-to-depth"),
         (Setting("SM8550", "w8a8", (1, 64, 64)), "max3/2 shift affine"),
+        (Setting("SM8550", "w8a8", (1, 32, 1, 32)), "mean3 shift affine"),
         (Setting("SM8750", "w8a8", (1, 4, 3, 7)), "transposed-depthwise pad-before"),
     ],
 )

@@ -57,14 +57,17 @@ def _shifted_after_a_running_sum(around: Around, node: Node, name: str) -> bool:
 
 def _shifted_before_a_product(around: Around, node: Node, name: str) -> bool:
     """At 8 bits, the compiler loses a number that is added to the left factor, also before a scaling, or
-    between a pool and a Mul."""
+    before a factor for each channel of a single row."""
     maker = around.maker(name)
     if maker is None or node.type == "Reshape" or around.tensors[name].dtype.bits != 8:
         return False
     if not (does(maker, "Add", "Sub") and _has_a_number(around, maker)):
         return False
-    is_pooled = any(around.made_by(each).startswith("Pool") for each in maker.inputs)
-    return _multiplies(around, node, name) or (is_pooled and does(node, "Mul"))
+    has_factors = any(
+        x.data is not None and x.data.size > 1 for x in map(around.tensors.__getitem__, node.inputs)
+    )
+    scales_a_row = does(node, "Mul") and has_factors and around.tensors[name].shape[-3:-2] in [(), (1,)]
+    return scales_a_row or _multiplies(around, node, name)
 
 
 def _has_a_number(around: Around, node: Node) -> bool:
