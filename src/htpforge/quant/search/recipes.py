@@ -19,6 +19,7 @@ from htpforge.quant.improve.clipping import aligned, clipped, histograms, with_h
 from htpforge.quant.improve.correct import correct
 from htpforge.quant.improve.equalize import Prepared, equalize
 from htpforge.quant.improve.outliers import spiky_blocks, with_branches
+from htpforge.quant.improve.overflow import overflows, with_overflow_channels
 from htpforge.quant.improve.smoothing import dense_layers, evened, smoothed
 from htpforge.quant.improve.trunk import attention, cut_outputs, find_trunk, narrowed, tapped, widened
 from htpforge.quant.measure.output_error import OutputError, leads_by_one_sample, typical_share
@@ -31,6 +32,8 @@ FITTING_SAMPLES = 40, 128  # the upper limit falls from the second to the first 
 FITTING_ELEMENTS = 2**26  # of the largest tensor, in all those samples: they wait on disk
 COUNTED_SAMPLES = 40
 CHECKING_SAMPLES = 16
+PROBED_SAMPLES = 8
+HARMFUL_NOISE = 1e-4  # of the signal: about what all 8-bit weights together cost a model
 LUCK_DB = 4  # how far apart two equal candidates score on one sample
 OPENED_SHARE = 0.06  # of the model's ops: how many HardSwish may become two
 
@@ -110,11 +113,7 @@ class Calibrator:
         plain = replace(plain, scheme=replace(scheme, wide_gains=scheme.soc.wide_weights))
         is_narrow = any(scheme.of(node).activations == 8 for node in self.net.nodes)
         prepared = replace(plain, net=with_biases(self.net))
-        prepared = (
-            self._for_8_bits(prepared, may_open)
-            if is_narrow
-            else with_headroom(smoothed(equalize(prepared), self.measured))
-        )
+        prepared = self._for_8_bits(prepared, may_open) if is_narrow else self._for_16_bits(prepared)
         prepared = aligned(with_room_for_shifts(prepared))
         start = Quantized.plain(prepared)
         fitted = correct(start.net, prepared.scheme, start.grids, self.fitting, self.progress)
@@ -123,6 +122,15 @@ class Calibrator:
         simple = replace(simple, net=with_biases_of_htp(simple.net, plain.scheme, simple.grids))
         candidates = {"min-max": simple, "fitted": Quantized(prepared, *fitted)}
         return candidates[self._best(candidates, self.spare.spread(CHECKING_SAMPLES), is_wary=True)]
+
+    def _for_16_bits(self, plain: Prepared) -> Prepared:
+        found = {each.result: each for each in overflows(plain.net, plain.scheme, self.measured)}
+        gelus = [plain.net.producer[name] for name in found]
+        noise = self._noise_of_roundings(with_headroom(plain), gelus, self.samples.spread(PROBED_SAMPLES))
+        if harmful := [found[node.outputs[0]] for node in gelus if noise[node.name] > HARMFUL_NOISE]:
+            net, scheme = with_overflow_channels(plain.net, plain.scheme, harmful)
+            plain = Prepared(net, scheme, self._measure(net, _every_strand(net, scheme)))
+        return with_headroom(smoothed(equalize(plain), plain.measured))
 
     def _for_8_bits(self, plain: Prepared, may_open: bool) -> Prepared:
         """Equalise the channels and fit the ranges, as far as that helps."""
@@ -173,19 +181,32 @@ class Calibrator:
 
     def _worth_opening(self, plain: Prepared) -> list[str]:
         """The few 8-bit HardSwish nodes that cause most of the error of them all."""
-        net, grids = plain.net, Quantized.plain(plain).grids
-        probes = {
-            node.name: (index, CpuSession(simulated(net.part([node], node.outputs), grids)))
-            for index, node in enumerate(net.nodes)
+        net = plain.net
+        nodes = [
+            node
+            for node in net.nodes
             if node.op == "HardSwish"
             and plain.scheme.of(node).activations == 8
             and node.outputs[0] in self._strands
-        }
-        if not probes:
-            return []
-        noise = noise_of(net, probes, self.fitting.spread(min(4, len(self.fitting) // 6 + 1)), self.progress)
+        ]
+        noise = self._noise_of_roundings(
+            plain, nodes, self.fitting.spread(min(4, len(self.fitting) // 6 + 1))
+        )
         ranked = sorted(noise, key=lambda name: -noise[name])[: math.ceil(OPENED_SHARE * len(net.nodes))]
         return [name for name in ranked if noise[name] > 1e-3 * sum(noise.values())]
+
+    def _noise_of_roundings(
+        self, plain: Prepared, nodes: Collection[Node], samples: Split
+    ) -> dict[str, float]:
+        """By node name: what rounding its input and its result alone costs the outputs."""
+        if not nodes:
+            return {}
+        net, grids = plain.net, Quantized.plain(plain).grids
+        probes = {
+            node.name: (net.nodes.index(node), CpuSession(simulated(net.part([node], node.outputs), grids)))
+            for node in nodes
+        }
+        return noise_of(net, probes, samples, self.progress)
 
     def _best(self, candidates: Mapping[str, Quantized], samples: Split, *, is_wary: bool = False) -> str:
         """The last candidate is the best as a rule, so another has to beat it by more than luck would.
