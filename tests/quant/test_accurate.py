@@ -45,6 +45,26 @@ def test_uneven_channels_are_equalised_through_a_hard_swish_on_the_emulator(tmp_
     assert accurate > fast + 6
 
 
+@pytest.mark.parametrize(("channels", "groups", "taps"), [(41, 1, 127), (768, 16, 128), (96, 96, 2001)])
+def test_a_layer_with_many_inputs_is_fitted_in_bounded_memory(tmp_path, channels, groups, taps):
+    """The second is as wide as wav2vec2's. The inputs' correlations would take 0.2, 4.8 and 3.1 GB."""
+    outputs = max(groups, 8)
+    source = model(
+        f"(float[1,{channels},{taps + 23}] x) => (float[1,{outputs},24] y)"
+        f"{{ y = Conv<group = {groups}>(x, w) }}",
+        w=noise(outputs, channels // groups, taps),
+    )
+    level = np.s_[:, :1, :1]  # All inputs share it, so that a few samples show how they are correlated.
+    feeds = [{"x": feed["x"][level] + feed["x"] / 8} for feed in feeds_for(source, 12)]
+    samples = split_of(tmp_path, feeds[:8])
+    tracemalloc.start()
+    built = [calibrate(source, samples, recipe=recipe) for recipe in ("fast", "accurate")]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    fast, accurate = (output_db(source, each, feeds[8:]) for each in built)
+    assert accurate > fast + 3 and peak < 1e9
+
+
 STEPS = {
     "relu": "{o} = Relu({i})",
     "leaky": "{o} = LeakyRelu({i})",

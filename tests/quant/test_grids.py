@@ -94,6 +94,21 @@ def test_compensated_rounding_beats_the_nearest_on_correlated_inputs():
     )
 
 
+@given(st.integers(1, 3), st.integers(2, 7), st.sampled_from([None, 16]))
+def test_a_slice_of_the_inputs_is_rounded_within_its_limits_and_makes_up_for_itself(groups, slices, block):
+    columns = (noise(groups, 160, 2) @ noise(2, 1000) + noise(groups, 160, 1000) / 8).astype(np.float32)
+    moments = Moments(slices)
+    moments.add(columns, np.full((groups, 5, 1000), 0.25, np.float32))
+    units = np.random.default_rng(slices).integers(1, 5, (groups, 5, 160 // block)) if block else None
+    each = units.repeat(block, 2) if block else 1
+    steps, fit = noise(groups, 5, 160).astype(np.float64) * 2 * each, Fit(moments, has_bias=True)
+    whole, loss = fit.round(steps, -8, 7, units)
+    assert np.isin(whole / each, np.arange(-8, 8)).all() and loss.shape == (groups, 5)
+    errors = [np.square((x - steps) @ columns).sum() for x in (whole, np.rint(steps / each) * each)]
+    assert errors[0] < errors[1] / 2
+    assert fit.bias_correction(fit.correction()) == pytest.approx(0.25)
+
+
 def test_a_few_columns_are_enough_to_round_along_an_outlier():
     random = np.random.default_rng(0)
     outlier = random.standard_normal((256, 1))

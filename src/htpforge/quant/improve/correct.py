@@ -1,5 +1,6 @@
 """Fitting each linear layer, in order, to the inputs that the quantized layers before it really give."""
 
+import math
 from contextlib import closing
 from dataclasses import replace
 
@@ -19,7 +20,8 @@ from htpforge.samples.store import Split
 
 COLUMNS = 4096  # for each layer, from all samples together
 MAX_INPUTS = 5000  # a layer's fit takes the square of its inputs in memory, and the cube in time
-MAX_NARROW_INPUTS = 15000  # 4-bit weights are of little use without it
+MAX_NARROW_INPUTS = 15000  # 4-bit weights need all of it
+SLICE_INPUTS = 1024  # at most, in a layer that has more than those
 FEW_INPUTS = 64
 STRETCHES = 1 + np.arange(12) / 128
 
@@ -33,10 +35,7 @@ def correct(
     layers = [
         (end, layer)
         for end, node in enumerate(net.nodes)
-        if (layer := Linear.of(net, node))
-        and is_free(scheme, layer)
-        and net.constants[node.inputs[1]].size
-        <= layer.channels * (MAX_NARROW_INPUTS if node.name in scheme.four_bits else MAX_INPUTS)
+        if (layer := Linear.of(net, node)) and is_free(scheme, layer)
     ]
     last_read = {name: index for index, node in enumerate(net.nodes) for name in node.inputs}
 
@@ -51,7 +50,7 @@ def correct(
             exact.advance(part(net, exact_at, end + 1, layer.node.outputs[0]))
             rough.advance(simulated(part(fitted, rough_at, end), grids, rounded_inputs=net.producer))
             exact_at, rough_at = end + 1, end
-            moments = _observe(net, grids, layer, exact, rough, len(samples))
+            moments = _observe(net, grids, layer, exact, rough, len(samples), _slices(scheme, layer))
             inherited |= _fit(fitted, scheme, grids, layer, moments)
             needed = {name for name, index in last_read.items() if index >= end}
             exact.keep_only(needed)
@@ -60,15 +59,24 @@ def correct(
     return fitted, grids, inherited
 
 
+def _slices(scheme: Scheme, layer: Linear) -> int:
+    """Into how many parts the inputs are cut. A weight then makes up only for others of its own part."""
+    inputs = math.prod(layer.weight_shape) // layer.channels
+    room = (MAX_NARROW_INPUTS if layer.node.name in scheme.four_bits else MAX_INPUTS) ** 2
+    if layer.groups * inputs**2 <= room:
+        return 1
+    return math.ceil(inputs / np.clip(room // (layer.groups * inputs), 1, SLICE_INPUTS))
+
+
 def _observe(
-    net: StaticModel, grids: Grids, layer: Linear, exact: Stream, rough: Stream, count: int
+    net: StaticModel, grids: Grids, layer: Linear, exact: Stream, rough: Stream, count: int, slices: int
 ) -> Moments:
-    node, moments = layer.node, Moments()
+    node, moments = layer.node, Moments(slices)
     matrices = layer.matrices(net.constants[node.inputs[1]])
     bias = net.constants[node.inputs[2]].reshape(layer.groups, -1, 1) if node.input(2) else 0
     grid = grids.read(node, node.inputs[0])
     is_rounded = node.inputs[0] in net.producer and (node.name, node.inputs[0]) not in grids.reads
-    wanted = COLUMNS // 2 if layer.groups > 1 else max(COLUMNS, 6 * matrices.shape[2])
+    wanted = COLUMNS // 2 if layer.groups > 1 else max(COLUMNS, 6 * matrices.shape[2] // slices)
     random = np.random.RandomState(0)  # the one generator whose stream NumPy promises to keep
     batch: list[tuple[np.ndarray, np.ndarray]] = []
     pairs = zip(rough.read(node.inputs[0]), exact.read(node.outputs[0]), strict=True)

@@ -12,6 +12,7 @@ import numpy as np
 from htpforge.model.ops import Kind, facts
 from htpforge.model.static import Node, StaticModel, TensorType
 from htpforge.quant.core.linear import Linear
+from htpforge.quant.core.ops import weight_axis
 from htpforge.quant.core.ranges import Measured
 from htpforge.quant.core.scheme import PRECISIONS, Scheme
 
@@ -80,12 +81,13 @@ def _branch(net: StaticModel, block: Block, neurons: np.ndarray, label: str) -> 
     for node in block.nodes:
         dtype, shape = net.types[node.outputs[0]]
         constants = [net.constants[name] for name in node.inputs[1:] if name]
+        outputs_axis = weight_axis(net, node) or 0  # The inputs are on the other of the first two.
         if node is block.second.node:
-            constants[0] = constants[0].take(neurons, 1 - _output_axis(node))
+            constants[0] = constants[0].take(neurons, 1 - outputs_axis)
         else:
             axis = block.first.channel_axis
             shape = (*shape[:axis], len(neurons), *shape[axis + 1 :])
-            constants = [each.take(neurons, _output_axis(node) * (each.ndim > 1)) for each in constants]
+            constants = [each.take(neurons, outputs_axis * (each.ndim > 1)) for each in constants]
         names = [
             net.add_constant(f"{n}_{label}", c) for n, c in zip(node.inputs[1:], constants, strict=False)
         ]
@@ -93,8 +95,3 @@ def _branch(net: StaticModel, block: Block, neurons: np.ndarray, label: str) -> 
         nodes.append(replace(node, name=f"{node.name}/{label}", inputs=[source, *names], outputs=[result]))
         source = result
     return nodes
-
-
-def _output_axis(node: Node) -> int:
-    """Of the weights. Their inputs are on the other of the first two axes."""
-    return int(node.op != "Conv" and not node.attributes.get("transB", 0))
