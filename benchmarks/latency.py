@@ -27,6 +27,7 @@ import standard_route
 
 from htpforge.qnn.compile.estimate import estimate
 from htpforge.qnn.lowering import walk
+from htpforge.qnn.lowering.ops import matmul, pools
 from htpforge.qnn.socs import Target
 from htpforge.samples.store import read_samples
 
@@ -114,13 +115,31 @@ def ours(repo: Path) -> float:
     return 1000 * json.loads((repo / "artifacts/profile/profile.json").read_text())["graphs"][0]["latency_ms"]
 
 
-def beside_onnx_runtime(repo: Path, pool: ProcessPoolExecutor) -> str:
-    """Our QDQ model at the default settings: our estimate without the rewrites, over the provider's."""
+def as_a_pool(g, op, x, axes, format):
+    window = {"filter_size": [*x.shape[2:]], "stride": [*x.shape[2:]], "pad_amount": [[0, 0], [0, 0]]}
+    return g.op("PoolAvg2d", [x], pools.channel_last(4), format, g.shape, count_pad_for_edges=True, **window)
+
+
+def in_8_bits(g, x, format):
+    return g.convert(x, x.format.symmetric().with_bits(8) if x.format.is_fixed_16 else x.format)
+
+
+def beside_onnx_runtime(repo: Path, pool: ProcessPoolExecutor) -> list[str]:
+    """Our QDQ model at the default settings: our estimate without the rewrites, over the provider's.
+
+    Then the same with two of the provider's choices: PoolAvg2d for a global pool, and 8 bits for the second
+    factor of a 16-bit product.
+    """
     qdq = repo / "artifacts/calibrate/model.onnx"
-    with mock.patch.object(walk, "SPEEDUPS", []):
-        graph = walk.lower(onnx.load(qdq), name="model", io_layout="source")
     theirs = pool.submit(microseconds, qdq, 3, 8)
-    return f"{estimate(graph, Target.of('QCS9100')).microseconds / theirs.result():.3f}"
+    with mock.patch.object(walk, "SPEEDUPS", []):
+        graphs = [walk.lower(onnx.load(qdq), name="model", io_layout="source")]
+        with (
+            mock.patch.object(pools, "reduced", as_a_pool),
+            mock.patch.object(matmul, "second_factor", in_8_bits),
+        ):
+            graphs.append(walk.lower(onnx.load(qdq), name="model", io_layout="source"))
+    return [f"{estimate(graph, Target.of('QCS9100')).microseconds / theirs.result():.3f}" for graph in graphs]
 
 
 def main() -> None:
@@ -145,10 +164,11 @@ def main() -> None:
                     times.append(ours(repo))
                 theirs = peer(name, repo, precision, given.resnet, pool)
                 cells = [f"{time:.0f} ({time / theirs:.2f})" for time in times]
-                rows.append([name, precision, f"{theirs:.0f}", *cells, beside_onnx_runtime(repo, pool)])
+                rows.append([name, precision, f"{theirs:.0f}", *cells, *beside_onnx_runtime(repo, pool)])
                 print(*rows[-1], flush=True)
     recipes = [f"`{recipe}`" for recipe in given.recipes]
-    ocr.print_table(["Model", "Precision", "Standard route, µs", *recipes, "Same graph, ours / ORT's"], rows)
+    same = ["Same QDQ model, ours / ORT's", "With ORT's choices"]
+    ocr.print_table(["Model", "Precision", "Standard route, µs", *recipes, *same], rows)
 
 
 if __name__ == "__main__":
