@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from blocks import cut, product, split
+from blocks import cut, product, split, swapped
 from random_graph import RandomGraph, Tensor, Unfit
 
 
@@ -96,7 +96,5 @@ BLOCKS: dict[str, Callable[[RandomGraph, Tensor], Tensor]] = {
     "any-softmax": lambda g, x: g.op("Softmax", x, axis=long_axis(g, x)),
     "any-running-sum": lambda g, x: g.op("CumSum", x, np.array(long_axis(g, x))),
     "any-product": lambda g, x: product(g, x, g.pick(8, 24, 32, x.shape[-1])),
-    "own-product": lambda g, x: g.op(
-        "MatMul", x, g.op("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
-    ),
+    "own-product": lambda g, x: g.op("MatMul", x, swapped(g, x)),
 }

@@ -76,5 +76,6 @@ def simplified(source, feed=None, *, tolerance=1e-5, **options):
             *[list(expected.shape)] * 2,
         )
         expected, actual = expected.astype(np.float64), actual.astype(np.float64)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * max(1, np.abs(expected).max()))
+        peak = np.abs(expected).max(initial=1, where=np.isfinite(expected))
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * peak)
     return result

@@ -6,9 +6,11 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from htpforge.api import Progress
 from htpforge.errors import UserError, some
@@ -46,6 +48,23 @@ class _Figures:
     drop: float
 
 
+@dataclass(frozen=True)
+class _Models:
+    source: onnx.ModelProto
+    net: StaticModel
+    built: StaticModel
+    grids: Grids
+    recipe: str
+
+    @classmethod
+    def of(cls, model: Path, quantized: Path, soc: Soc) -> "_Models":
+        source, qdq = load(model), load(quantized)
+        built, grids = from_qdq(read_model(qdq))
+        grids.arch = soc.arch
+        recipe = next((entry.value for entry in qdq.metadata_props if entry.key == RECIPE), "accurate")
+        return cls(source, read_model(source), built, grids, recipe)
+
+
 def advise(
     graph: Mapping[str, Any], reference: Reference, options: Mapping[str, Any], soc: Soc, progress: Progress
 ) -> Iterator[str]:
@@ -57,7 +76,8 @@ def advise(
         return
     measured = min(output["sqnr_db"] for output in graph["outputs"])
     is_unexplained = layers[-1]["cumulative_db"] > measured + _SIMULATION_GAP_DB
-    least = _least_simulated_db(reference, soc) if is_unexplained and "placement" not in graph else -np.inf
+    models = None if "placement" in graph else _Models.of(reference.model, reference.quantized, soc)
+    least = _least_simulated_db(models, reference) if is_unexplained and models else -np.inf
     if least > measured + _SIMULATION_GAP_DB:
         yield (
             f"Simulated, the quantized model has at least {least:.1f} dB on every held-out sample. So the "
@@ -74,23 +94,20 @@ def advise(
     for layer in ranked[:_SHOWN_LAYERS]:
         cause = _cause(layer)
         yield f"  {layer['node']} ({layer['op_type']}): {layer[f'{cause}_db']:.1f} dB from its {cause}"
-    if "placement" in graph:
+    if models is None:
         yield (
             "On calibrate, widen those in `overrides`. "
             "No change is simulated for a model with nodes on the CPU."
         )
         return
-    yield from _simulated_changes(graph, ranked, reference, options, soc, progress)
+    yield from _simulated_changes(graph, ranked, models, reference, options, soc, progress)
     if is_unexplained:
         yield "The calibration samples do much better than the held-out ones, so they may lack variety."
 
 
-def _least_simulated_db(reference: Reference, soc: Soc) -> float:
+def _least_simulated_db(models: _Models, reference: Reference) -> float:
     """Of any output on any held-out sample. It only finds the cause, and tunes nothing."""
-    assert reference.quantized
-    built, grids = from_qdq(read_model(load(reference.quantized)))
-    grids.arch = soc.arch
-    exact, rough = CpuSession(read_model(load(reference.model))), CpuSession(simulated(built, grids))
+    exact, rough = CpuSession(models.net), CpuSession(simulated(models.built, models.grids))
     pairs = (
         pair
         for feed in read_samples(reference.samples).holdout
@@ -106,31 +123,23 @@ def _cause(layer: Layer) -> str:
 def _simulated_changes(
     graph: Mapping[str, Any],
     ranked: Sequence[Layer],
+    models: _Models,
     reference: Reference,
     options: Mapping[str, Any],
     soc: Soc,
     progress: Progress,
 ) -> Iterator[str]:
-    assert reference.quantized
-    model, quantized, everything = (
-        load(reference.model),
-        load(reference.quantized),
-        read_samples(reference.samples),
-    )
-    net, samples = read_model(model), everything.calibration.spread(SIMULATED_SAMPLES)
-    evaluation, parts = (
-        reference.evaluation(options, model, everything, "calibration"),
-        find_parts(net, samples),
-    )
-    built, grids = from_qdq(read_model(quantized))
-    grids.arch = soc.arch
+    net, built, grids, recipe = models.net, models.built, models.grids, models.recipe
+    everything = read_samples(reference.samples)
+    samples = everything.calibration.spread(SIMULATED_SAMPLES)
+    evaluation = reference.evaluation(options, models.source, everything, "calibration")
+    parts = find_parts(net, samples)
     if huge := [x for x in built.activations if x in grids.tensors and grids.tensors[x].step > _HUGE_STEP]:
         yield (
             f"The range of {some(huge)} leaves no step for ordinary values. If that is an attention mask, "
             "allow `binary_masks` on simplify, or export the model with a mask of about -50."
         )
     in_use = _scheme_of(net, built, grids, soc)
-    recipe = next((entry.value for entry in quantized.metadata_props if entry.key == RECIPE), "accurate")
     now, helpful, tried = _simulate(net, built, grids, samples, parts, evaluation), [], []
     calibrators: dict[str, Calibrator] = {}
     for change, scheme, its_recipe in _changes(net, in_use, recipe, ranked):
