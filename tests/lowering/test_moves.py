@@ -4,11 +4,11 @@ from itertools import product
 
 import numpy as np
 import pytest
-from blocks import conv, cut, split, swapped
+from blocks import conv, cut, pool, split, swapped
 from blocks import features as feature_map
 from hunt import RIGHT, Target, verdicts_for
 from onnx import TensorProto
-from pairs import drawn_moves, try_chains
+from pairs import TWINS, Setting, drawn_moves, try_chains
 from random_graph import RandomGraph
 from token_blocks import BLOCKS, features
 
@@ -126,6 +126,31 @@ def test_a_3d_window_of_nine_with_a_stride_is_right():
         conv(g, g.op("Abs", g.real((1, channels, 2, 6, 6), -1, 1)), 8, kernel=9, stride=2)
 
     assert wrong(WIDE, build, [4]) == {}
+
+
+def test_each_image_of_a_thin_fp16_batch_gets_its_own_factors():
+    def build(g, channels, is_constant):
+        x, shape = g.op("Pad", feature_map(g, (3, channels, 16)), [0, 1], None, [2]), (3, channels, 1)
+        g.op("Mul", x, g.weights(*shape) if is_constant else g.real(shape, 0.1, 1))
+
+    assert wrong(HALF, build, [2, 7], [False, True]) == {}
+
+
+@pytest.mark.parametrize("target", [WIDE, Target("SM8650", "w8a8")], ids=str)
+def test_the_few_rows_of_an_average_pool_are_cut(target):
+    def build(g, is_split):
+        x = pool(g, feature_map(g, (1, 32, 7, 10)), "AveragePool", 2, 2)
+        g.op("Gelu", split(g, x, 2, 1)[1] if is_split else cut(g, x, 2, 1))
+
+    assert wrong(target, build, [True, False]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
+def test_two_branches_of_cuts_and_pads_are_joined(target):
+    chains = list(product(["cut-rows", "pad-before", "split-channels"], TWINS))
+    setting = Setting(target.soc, target.precision, (1, 24, 8, 8))
+    assert set(try_chains(setting, chains).values()) == {RIGHT}
 
 
 @pytest.mark.slow

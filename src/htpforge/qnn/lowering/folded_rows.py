@@ -24,10 +24,8 @@ def with_all_rows(s: Splice, node: Node) -> None:
             rows = s.like(name, "rows", shape=(*part.shape[:-3], *whole[-3:-1], part.shape[-1]))
             before = [s.node(node, "Concat", [name] * whole[-3], rows, axis=len(part.shape) - 3)]
         else:
-            rows, before = (
-                s.constant(name, np.repeat(part.data, whole[-3], -3), part.dtype, part.encoding),
-                [],
-            )
+            rows = s.constant(name, np.repeat(part.data, whole[-3], -3), part.dtype, part.encoding)
+            before = []
         s.put(node, *before, replace(node, inputs=[*node.inputs[:index], rows, *node.inputs[index + 1 :]]))
 
 

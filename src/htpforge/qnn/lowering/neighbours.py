@@ -7,7 +7,6 @@ from htpforge.qnn.graph import DataType, Node, Tensor
 from htpforge.qnn.lowering.around import RECODINGS, Around, Rule, is_relu
 from htpforge.qnn.lowering.layouts import TILE_ROWS, may_be_folded
 from htpforge.qnn.lowering.ops.activations import SIGMOID
-from htpforge.qnn.lowering.ops.conv import FEW_CHANNELS
 from htpforge.qnn.lowering.speedups.splice import does, integers
 
 
@@ -49,10 +48,9 @@ def _merged_without_a_kernel(around: Around, node: Node, name: str) -> bool:
 
 def _shifted_after_a_running_sum(around: Around, node: Node, name: str) -> bool:
     """In fp16, the compiler makes a layer of that, and takes a constant along any axis for its bias."""
-    constants = [data for each in node.inputs if (data := around.tensors[each].data) is not None]
-    is_shift = does(node, "Add", "Sub") and any(data.size > 1 for data in constants)
-    is_half = around.tensors[name].dtype is DataType.FLOAT_16
-    return is_shift and is_half and around.made_by(name, ("Transpose",)) == "CumulativeSum"
+    if around.tensors[name].dtype is not DataType.FLOAT_16 or not does(node, "Add", "Sub"):
+        return False
+    return _has_many_numbers(around, node) and around.made_by(name, ("Transpose",)) == "CumulativeSum"
 
 
 def _shifted_before_a_product(around: Around, node: Node, name: str) -> bool:
@@ -63,11 +61,13 @@ def _shifted_before_a_product(around: Around, node: Node, name: str) -> bool:
         return False
     if not (does(maker, "Add", "Sub") and _has_a_number(around, maker)):
         return False
-    has_factors = any(
-        x.data is not None and x.data.size > 1 for x in map(around.tensors.__getitem__, node.inputs)
-    )
-    scales_a_row = does(node, "Mul") and has_factors and around.tensors[name].shape[-3:-2] in [(), (1,)]
+    is_row = around.tensors[name].shape[-3:-2] in [(), (1,)]
+    scales_a_row = is_row and does(node, "Mul") and _has_many_numbers(around, node)
     return scales_a_row or _multiplies(around, node, name)
+
+
+def _has_many_numbers(around: Around, node: Node) -> bool:
+    return any((data := around.tensors[name].data) is not None and data.size > 1 for name in node.inputs)
 
 
 def _has_a_number(around: Around, node: Node) -> bool:
@@ -195,14 +195,6 @@ def _sloped_after_a_relu(around: Around, node: Node, name: str) -> bool:
     return bool(source and slopes and source.zero == 0 < slopes.zero)
 
 
-def _thin_batch_scaled(around: Around, node: Node, name: str) -> bool:
-    """In fp16 and with few channels, the compiler gives every image the factors of the first."""
-    tensor = around.tensors[name]
-    is_thin_batch = len(tensor.shape) > 2 and tensor.shape[0] > 1 and tensor.shape[-1] <= FEW_CHANNELS
-    is_half_product = tensor.dtype is DataType.FLOAT_16 and does(node, "Mul")
-    return is_thin_batch and is_half_product and around.made_by(name) in (*LAYERS, "ElementWiseNeuron")
-
-
 def _heads_after_a_layer(around: Around, node: Node, name: str) -> bool:
     """In fp16, the compiler can move the bias past a Reshape that parts the channels, and then fails."""
     tensor, shape, layer = around.tensors[name], around.tensors[node.outputs[0]].shape, around.maker(name)
@@ -234,5 +226,4 @@ RULES: list[Rule] = [
     _blocks_joined,
     _sloped_after_a_relu,
     _heads_after_a_layer,
-    _thin_batch_scaled,
 ]

@@ -40,6 +40,14 @@ def _padded_then_reduced(around: Around, node: Node, name: str) -> bool:
     return node.type.startswith("Reduce") and around.made_by(name, CUTS) == "Pad"
 
 
+def _rows_cut_after_a_mean(around: Around, node: Node, name: str) -> bool:
+    """A few rows of a quantized pool would be read from the wrong place."""
+    maker = around.maker_before_relus(name) if node.type in CUTS else None
+    if maker is None or maker.type != "PoolAvg2d":
+        return False
+    return around.tensors[name].shape[:-2] != around.tensors[node.outputs[0]].shape[:-2]
+
+
 def _normalized_with_a_constant(around: Around, node: Node, name: str) -> bool:
     """The compiler finds no kernel for the constant part."""
     maker = around.maker(name)
@@ -56,10 +64,12 @@ def _window_over_a_seam(around: Around, node: Node, name: str) -> bool:
 
 
 def _has_seam(around: Around, name: str) -> bool:
-    return any(
-        maker.type == "Concat" and integers(maker, "axis") < len(around.tensors[result].shape) - 1
-        for result, maker in around.moves_behind(name).items()
-    )
+    return any(_joins_rows(around, maker) for maker in around.moves_behind(name).values())
+
+
+def _joins_rows(around: Around, node: Node) -> bool:
+    """Or anything else but channels."""
+    return node.type == "Concat" and integers(node, "axis") < len(around.tensors[node.outputs[0]].shape) - 1
 
 
 def _pads(node: Node) -> bool:
@@ -118,7 +128,7 @@ def _starts_inside_a_tile(around: Around, name: str) -> bool:
             return True
         if move.type == "Pad" and any(before for before, _ in integers(move, "pad_amount")):
             return True
-        if move.type == "Concat" and integers(move, "axis") < len(around.tensors[part].shape) - 1:
+        if _joins_rows(around, move):
             return True
     return False
 
@@ -208,6 +218,7 @@ RULES: list[Rule] = [
     _padded_then_transposed,
     _transposed_then_padded,
     _padded_then_reduced,
+    _rows_cut_after_a_mean,
     _normalized_with_a_constant,
     _window_over_a_seam,
     _window_on_a_cut,

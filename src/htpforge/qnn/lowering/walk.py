@@ -31,6 +31,7 @@ from htpforge.qnn.lowering.speedups.stems import with_packed_pixels
 from htpforge.qnn.lowering.speedups.strides import on_blocks, thinned_first
 from htpforge.qnn.lowering.speedups.tables import byte_by_byte
 from htpforge.qnn.lowering.speedups.upsampling import stay_small
+from htpforge.qnn.lowering.thin_batches import with_all_columns
 from htpforge.qnn.lowering.values import Activation, Constant, Value
 from htpforge.qnn.lowering.wanted import shape_of, wanted_format
 
@@ -48,7 +49,7 @@ SPEEDUPS = [
     ("TransposeConv2d", stay_small),
     ("Softmax", in_two_lines),
 ]
-REPAIRS = [("ElementWiseBinary", with_all_rows)]
+REPAIRS = [("ElementWiseBinary", with_all_rows), ("ElementWiseBinary", with_all_columns)]
 NO_LOWERING = "htpforge has no lowering for this op"
 Refused = tuple[str, str, Unsupported]
 """An op and its node's name; or `input` or `output`, and the tensor's."""
