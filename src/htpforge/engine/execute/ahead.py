@@ -60,11 +60,11 @@ class Ahead:
 
 
 def _imported_when_called(module: str) -> Iterator[str]:
-    """What its functions import whatever their options."""
+    """What its stage function imports whatever its options."""
     try:
         spec = importlib.util.find_spec(module)
         tree = ast.parse(Path(spec.origin if spec and spec.origin else "").read_bytes())
     except (OSError, SyntaxError):
         return
-    for function in (node for node in tree.body if isinstance(node, ast.FunctionDef)):
+    for function in (node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list):
         yield from (node.module for node in function.body if isinstance(node, ast.ImportFrom) and node.module)
