@@ -145,6 +145,24 @@ def test_the_few_rows_of_an_average_pool_are_cut(target):
     assert wrong(target, build, [True, False]) == {}
 
 
+def test_a_dense_layer_on_one_column_keeps_all_its_rows():
+    def build(g, rows):
+        peaks = g.op("Reshape", g.op("GlobalMaxPool", g.real((1, rows, 7, 7), -1, 1)), [-1, 1, 1])
+        g.op("MatMul", g.op("GlobalAveragePool", peaks), g.weights(1, 8))
+
+    assert wrong(WIDE, build, [3, 32]) == {}
+
+
+def test_a_batch_of_volumes_and_a_depthwise_layer_of_one_tap_compile_at_8_bits():
+    def leaky(g):
+        g.op("LeakyRelu", conv(g, g.real((2, 4, 4, 8, 8), -1, 1), 8, kernel=3), alpha=0.1)
+
+    def one_tap(g):
+        g.op("Conv", g.real((1, 32, 16, 16), -1, 1), g.weights(32, 1, 1, 1), g.weights(32), group=32)
+
+    assert wrong(Target("SM8350", "w8a8", "source"), lambda g, build: build(g), [leaky, one_tap]) == {}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
 def test_two_branches_of_cuts_and_pads_are_joined(target):

@@ -46,6 +46,14 @@ def _merged_without_a_kernel(around: Around, node: Node, name: str) -> bool:
     return does(node, "Max", "Min") and around.made_by(name, RECODINGS) == "CumulativeSum"
 
 
+def _leaky_after_a_batch_of_volumes(around: Around, node: Node, name: str) -> bool:
+    """At 8 bits, the compiler takes one slope into the convolution, and then finds no way to split that."""
+    maker = around.maker(name) if node.type == "Prelu" else None
+    if maker is None or maker.type != "Conv3d" or around.tensors[name].dtype.bits != 8:
+        return False
+    return around.tensors[maker.outputs[0]].shape[0] > 1 and _has_a_number(around, node)
+
+
 def _shifted_after_a_running_sum(around: Around, node: Node, name: str) -> bool:
     """In fp16, the compiler makes a layer of that, and takes a constant along any axis for its bias."""
     if around.tensors[name].dtype is not DataType.FLOAT_16 or not does(node, "Add", "Sub"):
@@ -220,6 +228,7 @@ RULES: list[Rule] = [
     _stood_on_end,
     _layer_after_a_depthwise_transposed,
     _merged_without_a_kernel,
+    _leaky_after_a_batch_of_volumes,
     _shifted_after_a_running_sum,
     _shifted_before_a_product,
     _clamped_before_a_softmax,

@@ -72,7 +72,8 @@ def _scaled(g: Builder, x: Value, factor: float) -> Value:
 
 def dense_layer(g: Builder, x: Value, w: Value, b: Value | None, format: Format) -> Activation:
     """x @ w + b over the last axis. The rows stay in whatever order they are stored."""
-    if prod(x.shape) == 1 and isinstance(w, Constant):  # The compiler never finishes with a single value.
+    if x.shape[-1] == 1 and isinstance(w, Constant):
+        # The compiler never finishes with a single value, and can lose all rows but the first of one column.
         x = padded(g, x, {len(x.shape) - 1: (0, 1)}, "constant")
         w = replace(w, data=np.repeat(w.data, 2, 0))
     x, features = g.settled(g.activation(x, format)), len(x.shape) - 1
