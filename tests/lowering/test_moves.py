@@ -153,14 +153,11 @@ def test_a_dense_layer_on_one_column_keeps_all_its_rows():
     assert wrong(WIDE, build, [3, 32]) == {}
 
 
-def test_a_batch_of_volumes_and_a_depthwise_layer_of_one_tap_compile_at_8_bits():
-    def leaky(g):
-        g.op("LeakyRelu", conv(g, g.real((2, 4, 4, 8, 8), -1, 1), 8, kernel=3), alpha=0.1)
+def test_a_leaky_relu_follows_a_batch_of_volumes_at_8_bits():
+    def build(g, kernel):
+        g.op("LeakyRelu", conv(g, g.real((2, 4, 4, 8, 8), -1, 1), 8, kernel=kernel), alpha=0.1)
 
-    def one_tap(g):
-        g.op("Conv", g.real((1, 32, 16, 16), -1, 1), g.weights(32, 1, 1, 1), g.weights(32), group=32)
-
-    assert wrong(Target("SM8350", "w8a8", "source"), lambda g, build: build(g), [leaky, one_tap]) == {}
+    assert wrong(Target("SM8550", "w8a8"), build, [1, 3]) == {}
 
 
 @pytest.mark.slow

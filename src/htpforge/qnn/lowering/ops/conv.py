@@ -135,8 +135,8 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         kernel = _dilated(kernel, window.dilations)
         window = replace(window, kernel=list(kernel.shape[:2]), dilations=[1, 1])
     is_large = max(window.kernel) > LARGEST_SPARSE_DEPTHWISE
-    if window.kernel == [1, 1] and (is_strided or weighted_format(g, x, kernel).is_quantized):
-        # One tap is wrong with a stride or at 16 bits, and may not compile at 8. So it gets a ring of zeros.
+    if window.kernel == [1, 1] and (is_strided or weighted_format(g, x, kernel).is_fixed_16):
+        # HTP's kernel for one tap is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
         kernel, window = _grown(kernel, replace(window, dilations=[1, 1]), 3, before=1)
     if is_strided and 2 in window.kernel and max(window.kernel) <= 3 and isinstance(kernel, Constant):
         kernel, window = _grown(kernel, window, 3)  # HTP may find no kernel for two taps, or a wrong one.
