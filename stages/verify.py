@@ -3,8 +3,9 @@ model."""
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from htpforge import Artifact, Context, Input, OptionError, Output, Planned, UserError, stage
@@ -15,6 +16,7 @@ from htpforge.runners.device.identity import check_device, device_tools
 from htpforge.schemas import load
 
 if TYPE_CHECKING:
+    from htpforge.runners.base import Runner
     from htpforge.verify.accuracy import Reference
 
 DEFAULT_SQNR_DB = 20
@@ -60,16 +62,25 @@ def _reference(ctx: Context, axes: Mapping[str, str]) -> "Reference":
     return Reference(model.path, samples.path, *(each.path if each else None for each in others))
 
 
-def measure(ctx: Context) -> None:
+def _opener(ctx: Context) -> "Callable[..., Runner]":
     from htpforge.runners.choice import open_runner
+
+    get = ctx.options.get
+    return partial(open_runner, sdk=get("sdk"), device=get("device"), runtime=get("runtime"))
+
+
+def _parts(ctx: Context) -> list[tuple[Path, dict[str, Any]]]:
+    """Each binary, with its context.json."""
+    binaries = [found.path for found in ctx.artifacts["context"]]
+    return [(binary, json.loads(binary.with_name("context.json").read_bytes())) for binary in binaries]
+
+
+def measure(ctx: Context) -> None:
     from htpforge.verify import accuracy
     from htpforge.verify.for_app import write_for_app, write_for_genie
 
-    binaries = [found.path for found in ctx.artifacts["context"]]
-    parts = [(binary, json.loads(binary.with_name("context.json").read_bytes())) for binary in binaries]
+    parts, opened = _parts(ctx), _opener(ctx)
     (folder := ctx.outputs["measurement"]).mkdir()
-    get = ctx.options.get
-    opened = partial(open_runner, sdk=get("sdk"), device=get("device"), runtime=get("runtime"))
     if ctx.options.get("task") == LANGUAGE_MODEL:
         from htpforge.language.text import Text
         from htpforge.verify.language import in_order, measure_language
@@ -153,6 +164,7 @@ def _failure(ctx: Context, result: Mapping[str, Any], failures: Sequence[tuple[A
     from htpforge.qnn.socs import find_soc
     from htpforge.release.report import render_failure
     from htpforge.verify.advice import advise
+    from htpforge.verify.crossings import explain
 
     lines = []
     for graph, missed in failures:
@@ -168,9 +180,12 @@ def _failure(ctx: Context, result: Mapping[str, Any], failures: Sequence[tuple[A
             "Give calibrate more bits (`block_size: 32`, or w8a16), `recipe: accurate`, or text like this."
         ]
     else:
-        advice = list(
-            advise(first, _reference(ctx, first["axes"]), ctx.options, find_soc(result["soc"]), ctx.progress)
-        )
+        advice, reference = [], _reference(ctx, first["axes"])
+        if "placement" in first:
+            [(binary, info)] = _parts(ctx)
+            with _opener(ctx)(binary, info | {"placement": []}) as regions:
+                advice += explain(first, reference, regions)
+        advice += advise(first, reference, ctx.options, find_soc(result["soc"]), ctx.progress)
     assert ctx.evidence
     (ctx.evidence / FAILED_REPORT).write_bytes(render_failure(result, lines, advice).encode())
     (ctx.evidence / "failed-accuracy.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")

@@ -1,6 +1,7 @@
 """Models of which some nodes stay on the CPU."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -151,3 +152,22 @@ def test_min_htp_share_is_a_gate(built, tmp_path):
     repo = built.copy(tmp_path / "repo")
     repo.edit("cpu_fallback: true", "cpu_fallback: true\n      min_htp_share: 0.9999")
     assert "below min_htp_share: 0.9999" in repo.doit(fails=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tail", "is_amplified"), [("m = Mul(k, large) y = Sin(m)", True), ("y = Abs(k)", False)]
+)
+def test_a_failed_gate_says_whether_the_cpu_amplifies_what_htp_gives_it(tmp_path, tail, is_amplified):
+    body = f"p = MatMul(x, w) f = Flatten<axis=0>(p) k = Compress(f, keep) {tail}"
+    source = model("float[16,32] x, bool[512] keep", body, w=WEIGHTS["w"], large=1e4)
+    onnx.save(source, (repo := Repo(tmp_path)) / "model.onnx")
+    (repo / "data").mkdir()
+    for seed in range(8):
+        np.savez(repo / f"data/{seed}.npz", x=noise(16, 32, seed=seed), keep=np.arange(512) > seed)
+    repo.htpforge("init", "model.onnx", "--samples", "data", "--soc", "SM8650")
+    pipeline = repo / "pipeline.yaml"
+    pipeline.write_text(pipeline.read_text().replace("min_sqnr_db: 20", "min_sqnr_db: 90"))
+    said = repo.doit("verify", code=1)
+    assert 30 < float(re.search(r"worst result of HTP's part is \S+, at ([\d.]+) dB", said)[1]) < 90
+    assert ("amplifies small errors" in said) == is_amplified

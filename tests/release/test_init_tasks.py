@@ -54,6 +54,18 @@ def test_the_task_its_dictionary_and_its_preprocessing_are_written(task, tmp_pat
     )
 
 
+def test_a_voice_that_ends_in_an_inverse_stft_is_speech(tmp_path, capsys):
+    text = """(int64[1,4] ids) => (float[1,1,256] y) {
+        e = Gather(table, ids)  s = Sin(e)  y = ConvTranspose<strides=[32]>(s, basis) }"""
+    onnx.save(onnx_model(text, table=noise(9, 8), basis=noise(4, 1, 32)), tmp_path / "net.onnx")
+    (tmp_path / "data").mkdir()
+    for number in range(4):
+        np.save(tmp_path / f"data/{number}.npy", np.arange(number, number + 4)[None])
+    words = "--soc", "SM8650", "--samples", tmp_path / "data", "--into", tmp_path
+    htpforge(capsys, "init", tmp_path / "net.onnx", *words)
+    assert "task: speech" in (tmp_path / "pipeline.yaml").read_text()
+
+
 @pytest.mark.slow
 def test_a_model_from_paddles_quantizer_keeps_integer_convolutions(test_data, tmp_path, capsys):
     run_with_paddle("support.paddle_quantize", test_data / "models/ppocr_v2_cls", tmp_path / "model")

@@ -67,8 +67,8 @@ def guess_task(model: Model, shapes: Mapping[str, Shape]) -> Guess:
     if task == "text_recognition" or (not task and is_alone and is_line and first.ndim == 3):
         found = _dictionary(model, lambda names: bool(characters_for(names, first.shape[-1])))
         return Guess("text_recognition", _TEXT_LINE, found, is_sure=bool(task or found or last == "Softmax"))
-    is_wave = is_alone and first.size == max(first.shape, default=0) >= HOP and "Conv" in ends
-    if not task and is_wave and next(op for op in ends if op not in (*_PASSED, "Unsqueeze")) == "Tanh":
+    is_wave = is_alone and first.size == max(first.shape, default=0) >= HOP
+    if not task and is_wave and _is_vocoder(model.onnx.graph, ends):
         return Guess("speech")
     is_map = is_alone and first.ndim == 4 and first.shape[1] == 1
     if task == "text_detection" or (not task and is_map and last == "Sigmoid" and "ConvTranspose" in ends):
@@ -88,6 +88,17 @@ def guess_task(model: Model, shapes: Mapping[str, Shape]) -> Guess:
     if first.ndim in (2, 3) and last in ("LayerNormalization", "LpNormalization", "Div"):
         return Guess("embedding", is_sure=len(outputs) == 1)
     return Guess()
+
+
+def _is_vocoder(graph: onnx.GraphProto, ends: list[str]) -> bool:
+    """It ends in Conv and Tanh, or it upsamples what it makes of tokens, as before an inverse STFT."""
+    if "Conv" in ends and next(op for op in ends if op not in (*_PASSED, "Unsqueeze")) == "Tanh":
+        return True
+    types = {
+        value.type.tensor_type.elem_type for value in graph.input if value.type.tensor_type.shape.dim[1:]
+    }
+    takes_tokens = bool(types & {onnx.TensorProto.INT32, onnx.TensorProto.INT64})
+    return takes_tokens and any(node.op_type == "ConvTranspose" for node in graph.node)
 
 
 def _outputs(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Feed:
