@@ -6,20 +6,12 @@ import numpy as np
 import pytest
 from blocks import conv, cut, pool, split, swapped
 from blocks import features as feature_map
-from hunt import RIGHT, Target, verdicts_for
+from hunt import RIGHT, Target
 from onnx import TensorProto
 from pairs import TWINS, Setting, drawn_moves, try_chains
-from random_graph import RandomGraph
 from token_blocks import BLOCKS, features
 
-WIDE, HALF = Target("SM8650", "w8a16"), Target("SM8650", "fp16")
-
-
-def wrong(target, build, *choices):
-    graphs = {}
-    for seed, case in enumerate(product(*choices)):
-        build(graphs.setdefault(case, RandomGraph(seed, target.precision)), *case)
-    return {case: text for case, text in verdicts_for(graphs, target).items() if text != RIGHT}
+from support.cases import HALF, WIDE, wrong
 
 
 @pytest.mark.parametrize("target", [WIDE, HALF], ids=str)

@@ -174,6 +174,18 @@ def _stood_on_end(around: Around, node: Node, name: str) -> bool:
     return is_line and after[-1] == 1 and (1, 1, *after)[-3:] != before[1:]
 
 
+def _gathered_from_a_column(around: Around, node: Node, name: str) -> bool:
+    """In fp16, a convolution's rows are misread if each has one pixel."""
+    maker = (
+        around.maker_before_relus(name)
+        if node.type == "Reshape" and "Gather" in around.read_by(node)
+        else None
+    )
+    if maker is None or maker.type not in LAYERS or around.tensors[name].dtype is not DataType.FLOAT_16:
+        return False
+    return around.tensors[maker.outputs[0]].shape[2:-1] == (1,)
+
+
 def _is_short(tensor: Tensor) -> bool:
     """The compiler has rewrites of its own for 8 or 16 rows of 16-bit values."""
     return tensor.dtype is DataType.UFIXED_POINT_16 and tensor.shape[-2:-1] in [(8,), (16,)]
@@ -226,6 +238,7 @@ RULES: list[Rule] = [
     _chosen_after_a_sum,
     _short_batch_reshaped,
     _stood_on_end,
+    _gathered_from_a_column,
     _layer_after_a_depthwise_transposed,
     _merged_without_a_kernel,
     _leaky_after_a_batch_of_volumes,

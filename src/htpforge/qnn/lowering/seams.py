@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from htpforge.qnn.checks import LAYERS
-from htpforge.qnn.graph import DataType, Node, Tensor
+from htpforge.qnn.graph import DataType, Node, Scalar, Tensor
 from htpforge.qnn.lowering.around import CUTS, Around, Rule
 from htpforge.qnn.lowering.layouts import TILE_CHANNELS, TILE_ROWS
 from htpforge.qnn.lowering.speedups.splice import does, integers
@@ -155,10 +155,17 @@ def _window_on_a_pad(around: Around, node: Node, name: str) -> bool:
     if pad is None or pad.type != "Pad" or name != node.inputs[0]:
         return False
     amounts = np.array(integers(pad, "pad_amount"))
-    if node.type in ("Conv2d", "DepthWiseConv2d") and len(amounts) == 4:
+    if node.type in ("Conv2d", "DepthWiseConv2d") and len(amounts) in (3, 4):
+        sides = amounts[1:3] if len(amounts) == 4 else np.array([[0, 0], amounts[1]])
         reach = (np.array(around.tensors[node.inputs[1]].shape[:2]) - 1) * integers(node, "dilation")
-        return bool((amounts[1:3] + integers(node, "pad_amount") > reach[:, None]).any())
+        is_too_wide = bool((sides + integers(node, "pad_amount") > reach[:, None]).any())
+        return is_too_wide or (_pads(node) and not _is_of_zeros(around, pad))
     return node.type == "Pad" or (node.type.startswith("Pool") and (_pads(node) or bool(amounts[:, 0].any())))
+
+
+def _is_of_zeros(around: Around, pad: Node) -> bool:
+    value, encoding = pad.params.get("pad_constant_value"), around.tensors[pad.outputs[0]].encoding
+    return not isinstance(value, Scalar) or value.value == (encoding.zero if encoding else 0)
 
 
 def _pad_joined_for_a_window(around: Around, node: Node, name: str) -> bool:
@@ -187,7 +194,7 @@ def _normalized_after_a_join(around: Around, node: Node, name: str) -> bool:
     channels = around.tensors[maker.outputs[0]].shape[-1]
     if maker.type == "Concat":
         widths = [around.tensors[part].shape[-1] for part in maker.inputs]
-    elif maker.type in (*CUTS, "Pad"):
+    elif maker.type in (*CUTS, "Pad", "InstanceNorm"):
         widths = [channels]
     elif maker.type == "DepthWiseConv2d":
         widths = [channels] * (around.tensors[maker.inputs[1]].dtype.bits == 16)

@@ -61,15 +61,24 @@ def conv(
         # HTP has no dilation in 3-D, cuts 16-bit weights to 8 for one, and at 16 bits may fail with a stride.
         kernel = _dilated(kernel, window.dilations)
         window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
-    is_faulty = isinstance(w, Constant) and (window.kernel[-2:], window.strides[-2:]) == ([9, 9], [2, 2])
-    if is_faulty and weighted_format(g, x, w).bits == 16:
-        kernel, window = _grown(kernel, window, 10)  # At 16 bits HTP gets this one wrong.
+    kernel, window = _without_nine(g, x, kernel, window)
     is_tall = max(spatial(x.shape)[0], window.kernel[0]) > 1
     is_long = is_strided and count == 2 and window.kernel[1] > LARGEST_WIDE_WINDOW and is_tall
     is_batch = is_long and x.shape[0] > 1
     if is_batch and (x.shape[1] > FEW_CHANNELS or g.place(x, channel_last(4)).role is not Role.INPUT):
         return _image_by_image(g, x, kernel, b, window, group)  # At 16 bits HTP mixes up such a batch.
     return _ordinary(g, x, kernel, b, window, group)
+
+
+def _without_nine(g: Builder, x: Value, kernel: Value, window: Window) -> tuple[Value, Window]:
+    """HTP gets a 9x9 window wrong over three quantized channels, and at 16 bits with a stride of 2."""
+    if window.kernel[-2:] != [9, 9] or not isinstance(kernel, Constant):
+        return kernel, window
+    format = weighted_format(g, x, kernel)
+    is_faulty = (x.shape[1] == 3 and format.is_quantized) or (
+        window.strides[-2:] == [2, 2] and format.bits == 16
+    )
+    return _grown(kernel, window, 10) if is_faulty else (kernel, window)
 
 
 def _image_by_image(
@@ -108,6 +117,8 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         steps = zip(range(last, 1, -1), window.strides[::-1], strict=False)
         x = cut(g, x, {axis: range(0, x.shape[axis], step) for axis, step in steps})
         window = replace(window, strides=[1, 1])
+    if len(window.kernel) == 2 and spatial(x.shape)[0] + sum(window.pads[0]) == 1:
+        window = replace(window, strides=[1, window.strides[1]])  # The folded rows would get that stride too.
     width = x.shape[-1]
     reach = (window.kernel[-1] - 1) * window.dilations[-1]
     is_folded = len(window.kernel) == 2 and spatial(x.shape)[0] == 1 and width % 8 == 0
@@ -116,7 +127,8 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and any(map(any, window.pads))
     )
     is_lone = prod(x.shape) == 1 and len(window.kernel) == 2 and any(map(any, window.pads))
-    if not (is_lone or ((overhangs or covers_all) and weighted_format(g, x, kernel) == FP16)):
+    is_faulty = is_lone or (covers_all and max(window.dilations) > 1)
+    if not (is_faulty or ((overhangs or covers_all) and weighted_format(g, x, kernel) == FP16)):
         return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
     # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. It also drops the
     # padding of one window that is as large as the image, and fails on a lone value. So the rows get longer.
@@ -150,9 +162,14 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
             kernel, window, max(window.kernel)
         )  # Beside a Transpose, only squares compile.
     if is_large:
-        kernel, window = _dilated(kernel, window.dilations), replace(window, dilations=[1, 1])
+        kernel = _dilated(kernel, window.dilations)
+        kernel, window = _without_nine(
+            g, x, kernel, replace(window, kernel=[*kernel.shape[:2]], dilations=[1, 1])
+        )
     is_lopsided = max(window.strides) > 2 and len(set(window.strides)) > 1  # HTP may find no kernel for it.
-    if not (is_large and is_strided) and not is_lopsided:
+    is_patches = window.kernel == window.strides and not any(map(any, window.pads))
+    is_sparse = max(window.strides) > 3 and not is_patches  # That may not compile, not run, or be wrong.
+    if not ((is_large and is_strided) or is_lopsided or is_sparse):
         return convolve(g, "DepthWiseConv2d", x, kernel, b, **window.params)
     sizes = [
         n + sum(pads) - k + 1 for n, pads, k in zip(spatial(x.shape), window.pads, kernel.shape, strict=False)
@@ -195,9 +212,10 @@ def conv_transpose(
         amounts = [halves((n - 1) * s + k + e - out, auto_pad) for n, s, k, e, out in sizes]
     if min(map(min, amounts)) < 0:
         raise Unsupported("its output_shape is larger than the convolution gives")
-    is_faulty = x.shape[1] <= FEW_CHANNELS or weighted_format(g, x, kernel) == FP16
+    has_multiplier = group == x.shape[1] < g.shape[1]
+    is_faulty = x.shape[1] <= FEW_CHANNELS or has_multiplier or weighted_format(g, x, kernel) == FP16
     if group > 1 and isinstance(kernel, Constant) and is_faulty:
-        kernel, group = _ungrouped(kernel, group), 1  # HTP gets some of these wrong.
+        kernel, group = _ungrouped(kernel, group), 1  # HTP gets some of these wrong, or fails.
     params = {"stride": window.strides, "pad_amount": amounts, "output_padding": extra, "group": group}
     return convolve(g, "TransposeConv2d", x, kernel, b, g.shape, **params)
 

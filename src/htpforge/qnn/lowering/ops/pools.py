@@ -5,9 +5,10 @@ from math import prod
 
 import numpy as np
 
+from htpforge.graph.views import Shape
 from htpforge.model.encoding import Encoding
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import FP16, Unsupported
+from htpforge.qnn.lowering.formats import FP16, Format, Unsupported
 from htpforge.qnn.lowering.layouts import channel_last
 from htpforge.qnn.lowering.ops.conv import depthwise
 from htpforge.qnn.lowering.ops.elementwise import binary
@@ -16,6 +17,8 @@ from htpforge.qnn.lowering.ops.shapes import cut, padded
 from htpforge.qnn.lowering.ops.windows import Ints, Window, spatial
 from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
+
+LARGEST_PATCH = 3
 
 
 @lowers("MaxPool", to="PoolMax2d Gather")
@@ -47,8 +50,26 @@ def max_pool(
     if format == FP16 and columns[0] and window.kernel[1] % 2 == 0:
         # HTP would misplace such a window. Copies of the edge change no maximum.
         x, columns = padded(g, x, {len(x.shape) - 1: columns}, "edge"), (0, 0)
-    params = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": [rows, columns]}
-    return g.op("PoolMax2d", [x], channel_last(len(x.shape)), format, g.shape, **params)
+    return _pool(g, "PoolMax2d", x, replace(window, pads=[rows, columns]), format)
+
+
+def _pool(g: Builder, type: str, x: Value, window: Window, format: Format, **params: bool) -> Value:
+    """Windows that HTP gets wrong, or crashes on, are pooled along one axis at a time."""
+
+    def pooled(x: Value, window: Window, format: Format, shape: Shape) -> Value:
+        sides = {"filter_size": window.kernel, "stride": window.strides, "pad_amount": window.pads}
+        return g.op(type, [x], channel_last(len(shape)), format, shape, **sides, **params)
+
+    (height, width), (down, across), (rows, columns) = window.kernel, window.strides, window.pads
+    # HTP would stretch a lone window over the pixels after it.
+    ends = zip(range(len(x.shape) - 1, 1, -1), (width - columns[0], height - rows[0]), strict=False)
+    x = cut(g, x, {axis: range(end) for axis, end in ends if g.shape[axis] == 1 and end < x.shape[axis]})
+    is_large_patch = window.kernel == window.strides and max(height, width) > LARGEST_PATCH
+    if height > 1 < width and (is_large_patch or (format == FP16 and width in (7, 8) and across == 2)):
+        in_rows = Window([1, width], [1, across], [1, 1], [(0, 0), columns])
+        x = pooled(x, in_rows, g.activation(x).format, (*x.shape[:-1], g.shape[-1]))
+        window = Window([height, 1], [down, 1], [1, 1], [rows, (0, 0)])
+    return pooled(x, window, format, g.shape)
 
 
 @lowers("AveragePool", to="PoolAvg2d DepthWiseConv2d ReduceMean")
@@ -67,22 +88,12 @@ def average_pool(
     """1-D and 2-D, without dilation. HTP's pool gets edges wrong, so with padding,
     and in fp16, it is a convolution."""
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    amounts, layout, format = _pads(g, x, window), channel_last(len(x.shape)), g.result_format(x)
-    params = {"stride": window.strides, "pad_amount": amounts}
+    amounts, format = _pads(g, x, window), g.result_format(x)
     is_padded = any(map(any, amounts))
     if not is_padded and window.kernel == spatial(x.shape):
         return global_average_pool(g, x)
     if not is_padded and format.is_quantized:
-        return g.op(
-            "PoolAvg2d",
-            [x],
-            layout,
-            format,
-            g.shape,
-            filter_size=window.kernel,
-            count_pad_for_edges=True,
-            **params,
-        )
+        return _pool(g, "PoolAvg2d", x, replace(window, pads=amounts), format, count_pad_for_edges=True)
     steps = np.full([*window.kernel, 1, x.shape[1]], 127, np.int8)
     box = Constant(f"{g.step.name}_box", steps, Encoding.of("int8", 1 / 127 / prod(window.kernel)))
     means = depthwise(g, x, box, None, replace(window, pads=amounts))

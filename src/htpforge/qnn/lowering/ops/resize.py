@@ -12,8 +12,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import Unsupported
-from htpforge.qnn.lowering.layouts import Layout, channel_last, in_order
+from htpforge.qnn.lowering.formats import FP16, Unsupported
+from htpforge.qnn.lowering.layouts import TILE_CHANNELS, Layout, channel_last, in_order
 from htpforge.qnn.lowering.ops.elementwise import binary
 from htpforge.qnn.lowering.ops.shapes import take
 from htpforge.qnn.lowering.registry import lowers
@@ -83,13 +83,27 @@ def _native(g: Builder, x: Value, weights: dict[int, np.ndarray]) -> Value | Non
     for type, sampled in (("ResizeNearestNeighbor", _nearest), ("ResizeBilinear", _linear)):
         if sampled is _nearest and g.draft.makers.get(id(g.activation(x).tensor)) == "Pad":
             continue  # The compiler can crash on that.
+        if sampled is _linear and _widens_a_column(g, x, layout) and g.activation(x).format == FP16:
+            continue  # HTP mixes up its rows.
         for rule, (corners, centers) in RULES.items():
             if all(
                 _is_like(matrix, sampled(len(matrix), matrix.shape[1], rule)) for matrix in weights.values()
             ):
                 x = g.activation(x)
+                if sampled is _linear and _crashes_at_8_bits(g, x, layout) and x.format.is_quantized:
+                    x = g.activation(x, x.format.with_bits(16))
                 return g.op(type, [x], layout, x.format, align_corners=corners, half_pixel_centers=centers)
     return None
+
+
+def _widens_a_column(g: Builder, x: Value, layout: Layout) -> bool:
+    return all(x.shape[axis] == 1 < g.shape[axis] for axis in layout[2])
+
+
+def _crashes_at_8_bits(g: Builder, x: Value, layout: Layout) -> bool:
+    """HTP's kernel for four times the size writes past the end of a few channels."""
+    is_fourfold = any(g.shape[axis] == 4 * x.shape[axis] for axis in layout[2])
+    return is_fourfold and all(x.shape[axis] <= TILE_CHANNELS // 2 for axis in layout[3])
 
 
 def _image_layout(rank: int, resized: set[int]) -> Layout | None:
