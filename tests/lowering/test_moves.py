@@ -152,6 +152,21 @@ def test_a_leaky_relu_follows_a_batch_of_volumes_at_8_bits():
     assert wrong(Target("SM8550", "w8a8"), build, [1, 3]) == {}
 
 
+@pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
+def test_slopes_vary_along_several_axes(target):
+    def build(g, shapes):
+        g.op("PRelu", g.real(shapes[0], -1, 1), g.weights(*shapes[1], low=0.3))
+
+    assert wrong(target, build, [((1, 8, 16, 64), (16, 64)), ((2, 32, 8, 8), (2, 32, 1, 1))]) == {}
+
+
+def test_the_lesser_of_two_channels_is_found_in_fp16():
+    def build(g, side):
+        g.op("ArgMin", g.input(np.float32(g.random.random((2, 1, 2, side, side)).argsort(2))), axis=1)
+
+    assert wrong(HALF, build, [16]) == {}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
 def test_two_branches_of_cuts_and_pads_are_joined(target):

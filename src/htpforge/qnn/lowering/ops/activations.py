@@ -187,13 +187,17 @@ def leaky_relu(g: Builder, x: Value, *, alpha: float = 0.01) -> Value:
     return prelu(g, x, number(alpha))
 
 
-@lowers("PRelu", to="Prelu")
+@lowers("PRelu", to="Prelu ElementWiseBinary")
 def prelu(g: Builder, x: Value, slope: Value) -> Value:
     rank = len(x.shape)
     slope = with_rank(slope, rank)
     varying = [axis for axis in range(rank) if slope.shape[axis] > 1]
-    layout = arrange([x], last=varying)  # HTP's slopes run along the innermost axis.
     format = g.result_format(x, slope)
+    if len(varying) > 1:  # HTP can misplace such slopes.
+        x = g.activation(x, format)
+        below = binary(g, "Mul", binary(g, "Min", x, number(0.0), x.format), slope, format)
+        return binary(g, "Add", binary(g, "Max", x, number(0.0), x.format), below, format)
+    layout = arrange([x], last=varying)  # HTP's slopes run along the innermost axis.
     return g.op("Prelu", [x, g.dense(slope.reshaped([prod(slope.shape)]), format)], layout, format)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from htpforge.qnn.lowering.builder import Builder
-from htpforge.qnn.lowering.formats import BOOL, INT32, Format, Unsupported
+from htpforge.qnn.lowering.formats import BOOL, FP16, INT32, Format, Unsupported
 from htpforge.qnn.lowering.layouts import arrange, position, stored_shape
 from htpforge.qnn.lowering.ops.elementwise import binary, number, on_integers, unary
 from htpforge.qnn.lowering.ops.shapes import cut, padded
@@ -65,6 +65,8 @@ def arg_extreme(
     axis, type = axis % len(x.shape), g.step.op.capitalize()
     if type == "Argmin" and not x.is_real:  # HTP has only the other for integers.
         x, type = binary(g, "Sub", number(-1), x, INT32), "Argmax"
+    elif type == "Argmin" and x.shape[axis] == 2 and g.activation(x).format == FP16:  # That can be wrong.
+        x, type = unary(g, "Neg", x, FP16), "Argmax"
     layout = arrange([x], [axis])
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     found = g.op(type, [x], layout, INT32, shape, axis=position(layout, axis), keep_dims=True)
