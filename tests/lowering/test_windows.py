@@ -58,12 +58,13 @@ def test_a_few_8_bit_channels_are_enlarged_four_times():
 
 @pytest.mark.parametrize("target", [WIDE, HALF], ids=str)
 def test_a_border_of_ones_is_not_taken_for_a_layers_padding(target):
-    def build(g, sides):
+    def build(g, sides, window):
         axes = list(range(2, 2 + len(sides)))
         x = g.op("Pad", features(g, (1, 8, *sides)), [1] * len(axes) + [0] * len(axes), 1.0, axes)
-        layer(g, x, 8, [7] * len(axes), pads=[1] * 2 * len(axes))
+        kernel, stride, pad = ([size] * len(axes) for size in window)
+        layer(g, x, 8, kernel, strides=stride, pads=pad * 2)
 
-    assert wrong(target, build, [(16, 32), (16,)]) == {}
+    assert wrong(target, build, [(16, 32), (16,)], [(7, 1, 1), (3, 3, 0)]) == {}
 
 
 def test_single_rows_and_columns_are_right_in_fp16():
@@ -85,12 +86,18 @@ def test_single_rows_and_columns_are_right_in_fp16():
         settings = {"kernel_shape": [3, 3], "strides": [4, 4], "pads": [1] * 4, "ceil_mode": 1}
         g.op("AveragePool", features(g, (2, 64, 4, 4)), **settings)
 
-    assert wrong(HALF, lambda g, build: build(g), [strided, widened, gathered, padded, sparse]) == {}
+    def upsampled(g):
+        x = g.op("ConvTranspose", g.real((1, 16, 64), -1, 1), g.weights(16, 8, 6), strides=[6], pads=[2, 3])
+        layer(g, x, 4, [3], strides=[2], dilations=[3], pads=[6, 0])
+
+    assert (
+        wrong(HALF, lambda g, build: build(g), [strided, widened, gathered, padded, sparse, upsampled]) == {}
+    )
 
 
 def test_rare_layers_are_right_at_16_bits():
-    def dilated_over_all(g):
-        layer(g, features(g, (1, 32, 7, 7)), 4, (7, 7), dilations=[2, 2])
+    def over_all(g):
+        layer(g, features(g, (1, 32, 3, 3)), 1, (3, 3), strides=[3, 3])
 
     def multiplied(g):
         g.op("ConvTranspose", conv(g, g.real((2, 8, 20), -1, 1), 64, kernel=3), g.weights(64, 2, 3), group=64)
@@ -100,4 +107,4 @@ def test_rare_layers_are_right_at_16_bits():
         x = g.op("InstanceNormalization", g.real((1, 48, 2, 4), -1, 1), *gains)
         g.op("GroupNormalization", x, *gains, num_groups=1)
 
-    assert wrong(WIDE, lambda g, build: build(g), [dilated_over_all, multiplied, normalized_twice]) == {}
+    assert wrong(WIDE, lambda g, build: build(g), [over_all, multiplied, normalized_twice]) == {}

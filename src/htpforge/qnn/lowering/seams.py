@@ -30,9 +30,10 @@ def _padded_then_transposed(around: Around, node: Node, name: str) -> bool:
 
 
 def _transposed_then_padded(around: Around, node: Node, name: str) -> bool:
-    """The border would hold what the layer's own padding cut off."""
+    """The border would hold what the layer's own padding cut off. So would that of a strided layer."""
     maker = around.maker_before_relus(name)
-    return node.type == "Pad" and maker is not None and maker.type == "TransposeConv2d"
+    is_strided = node.type == "Conv2d" and max(integers(node, "stride")) > 1 and _pads(node)
+    return (node.type == "Pad" or is_strided) and maker is not None and maker.type == "TransposeConv2d"
 
 
 def _padded_then_reduced(around: Around, node: Node, name: str) -> bool:
@@ -159,7 +160,7 @@ def _window_on_a_pad(around: Around, node: Node, name: str) -> bool:
         sides = amounts[1:3] if len(amounts) == 4 else np.array([[0, 0], amounts[1]])
         reach = (np.array(around.tensors[node.inputs[1]].shape[:2]) - 1) * integers(node, "dilation")
         is_too_wide = bool((sides + integers(node, "pad_amount") > reach[:, None]).any())
-        return is_too_wide or (_pads(node) and not _is_of_zeros(around, pad))
+        return is_too_wide or not _is_of_zeros(around, pad)
     return node.type == "Pad" or (node.type.startswith("Pool") and (_pads(node) or bool(amounts[:, 0].any())))
 
 

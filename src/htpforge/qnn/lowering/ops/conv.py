@@ -127,15 +127,14 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and any(map(any, window.pads))
     )
     is_lone = prod(x.shape) == 1 and len(window.kernel) == 2 and any(map(any, window.pads))
-    is_faulty = is_lone or (covers_all and max(window.dilations) > 1)
-    if not (is_faulty or ((overhangs or covers_all) and weighted_format(g, x, kernel) == FP16)):
+    if not (is_lone or covers_all or (overhangs and weighted_format(g, x, kernel) == FP16)):
         return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
     # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. It also drops the
     # padding of one window that is as large as the image, and fails on a lone value. So the rows get longer.
-    shape = (*g.shape[:-1], (width + sum(window.pads[-1]) - reach) // window.strides[-1] + 1)
-    longer = convolve(
-        g, "Conv2d", padded(g, x, {last: (0, 1)}, "constant"), kernel, b, shape, group=group, **window.params
-    )
+    more = 2 if width + 1 == window.kernel[-1] else 1
+    shape = (*g.shape[:-1], (width + more - 1 + sum(window.pads[-1]) - reach) // window.strides[-1] + 1)
+    x = padded(g, x, {last: (0, more)}, "constant")
+    longer = convolve(g, "Conv2d", x, kernel, b, shape, group=group, **window.params)
     return cut(g, longer, {last: range(g.shape[-1])})
 
 
