@@ -176,14 +176,10 @@ def _stood_on_end(around: Around, node: Node, name: str) -> bool:
 
 def _gathered_from_a_column(around: Around, node: Node, name: str) -> bool:
     """In fp16, a convolution's rows are misread if each has one pixel."""
-    maker = (
-        around.maker_before_relus(name)
-        if node.type == "Reshape" and "Gather" in around.read_by(node)
-        else None
-    )
-    if maker is None or maker.type not in LAYERS or around.tensors[name].dtype is not DataType.FLOAT_16:
+    if node.type != "Reshape" or around.tensors[name].dtype is not DataType.FLOAT_16:
         return False
-    return around.tensors[maker.outputs[0]].shape[2:-1] == (1,)
+    maker = around.maker_before_relus(name) if "Gather" in around.read_by(node) else None
+    return bool(maker and maker.type in LAYERS and around.tensors[maker.outputs[0]].shape[2:-1] == (1,))
 
 
 def _is_short(tensor: Tensor) -> bool:

@@ -160,7 +160,8 @@ def _window_on_a_pad(around: Around, node: Node, name: str) -> bool:
         sides = amounts[1:3] if len(amounts) == 4 else np.array([[0, 0], amounts[1]])
         reach = (np.array(around.tensors[node.inputs[1]].shape[:2]) - 1) * integers(node, "dilation")
         is_too_wide = bool((sides + integers(node, "pad_amount") > reach[:, None]).any())
-        return is_too_wide or not _is_of_zeros(around, pad)
+        loses_value = _pads(node) or max(integers(node, "stride")) > 2
+        return is_too_wide or (loses_value and not _is_of_zeros(around, pad))
     return node.type == "Pad" or (node.type.startswith("Pool") and (_pads(node) or bool(amounts[:, 0].any())))
 
 

@@ -75,10 +75,9 @@ def _without_nine(g: Builder, x: Value, kernel: Value, window: Window) -> tuple[
     if window.kernel[-2:] != [9, 9] or not isinstance(kernel, Constant):
         return kernel, window
     format = weighted_format(g, x, kernel)
-    is_faulty = (x.shape[1] == 3 and format.is_quantized) or (
-        window.strides[-2:] == [2, 2] and format.bits == 16
-    )
-    return _grown(kernel, window, 10) if is_faulty else (kernel, window)
+    is_colour = x.shape[1] == 3 and format.is_quantized
+    is_halving = window.strides[-2:] == [2, 2] and format.bits == 16
+    return _grown(kernel, window, 10) if is_colour or is_halving else (kernel, window)
 
 
 def _image_by_image(
@@ -162,9 +161,8 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         )  # Beside a Transpose, only squares compile.
     if is_large:
         kernel = _dilated(kernel, window.dilations)
-        kernel, window = _without_nine(
-            g, x, kernel, replace(window, kernel=[*kernel.shape[:2]], dilations=[1, 1])
-        )
+        window = replace(window, kernel=list(kernel.shape[:2]), dilations=[1, 1])
+        kernel, window = _without_nine(g, x, kernel, window)
     is_lopsided = max(window.strides) > 2 and len(set(window.strides)) > 1  # HTP may find no kernel for it.
     is_patches = window.kernel == window.strides and not any(map(any, window.pads))
     is_sparse = max(window.strides) > 3 and not is_patches  # That may not compile, not run, or be wrong.

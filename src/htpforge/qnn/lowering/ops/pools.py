@@ -19,6 +19,7 @@ from htpforge.qnn.lowering.registry import lowers
 from htpforge.qnn.lowering.values import Constant, Value
 
 LARGEST_PATCH = 3
+"""Of a window that is its own stride. HTP can get a larger one wrong."""
 
 
 @lowers("MaxPool", to="PoolMax2d Gather")

@@ -101,7 +101,7 @@ def _widens_a_column(g: Builder, x: Value, layout: Layout) -> bool:
 
 
 def _crashes_at_8_bits(g: Builder, x: Value, layout: Layout) -> bool:
-    """HTP's kernel for four times the size writes past the end of a few channels."""
+    """HTP's kernel for four times the size does so on a few channels."""
     is_fourfold = any(g.shape[axis] == 4 * x.shape[axis] for axis in layout[2])
     return is_fourfold and all(x.shape[axis] <= TILE_CHANNELS // 2 for axis in layout[3])
 
