@@ -166,8 +166,7 @@ def test_a_failed_gate_says_whether_the_cpu_amplifies_what_htp_gives_it(tmp_path
     for seed in range(8):
         np.savez(repo / f"data/{seed}.npz", x=noise(16, 32, seed=seed), keep=np.arange(512) > seed)
     repo.htpforge("init", "model.onnx", "--samples", "data", "--soc", "SM8650")
-    pipeline = repo / "pipeline.yaml"
-    pipeline.write_text(pipeline.read_text().replace("min_sqnr_db: 20", "min_sqnr_db: 90"))
+    repo.edit("min_sqnr_db: 20", "min_sqnr_db: 90")
     said = repo.doit("verify", code=1)
     assert 30 < float(re.search(r"worst result of HTP's part is \S+, at ([\d.]+) dB", said)[1]) < 90
     assert ("amplifies small errors" in said) == is_amplified

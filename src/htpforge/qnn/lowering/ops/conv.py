@@ -59,8 +59,7 @@ def conv(
     is_strided = max(window.strides) > 1 and isinstance(w, Constant) and weighted_format(g, x, w).is_fixed_16
     if count == 3 or _is_wide(w) or is_strided:
         # HTP has no dilation in 3-D, cuts 16-bit weights to 8 for one, and at 16 bits may fail with a stride.
-        kernel = _dilated(kernel, window.dilations)
-        window = replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
+        kernel, window = _undilated(kernel, window)
     kernel, window = _without_nine(g, x, kernel, window)
     is_tall = max(spatial(x.shape)[0], window.kernel[0]) > 1
     is_long = is_strided and count == 2 and window.kernel[1] > LARGEST_WIDE_WINDOW and is_tall
@@ -111,7 +110,7 @@ def _narrow_if_large(g: Builder, w: Value, window: Window, group: int, axis: int
 
 def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Window, group: int) -> Value:
     last = len(x.shape) - 1
-    if spatial(x.shape)[0] < TILE_ROWS and window.kernel == [1, 1] and not any(map(any, window.pads)):
+    if spatial(x.shape)[0] < TILE_ROWS and window.kernel == [1, 1] and not window.is_padded:
         # HTP folds a few rows into eight if it can, and would then apply the stride to those.
         steps = zip(range(last, 1, -1), window.strides[::-1], strict=False)
         x = cut(g, x, {axis: range(0, x.shape[axis], step) for axis, step in steps})
@@ -122,10 +121,8 @@ def _ordinary(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
     reach = (window.kernel[-1] - 1) * window.dilations[-1]
     is_folded = len(window.kernel) == 2 and spatial(x.shape)[0] == 1 and width % 8 == 0
     overhangs = is_folded and 8 * max(*window.pads[-1], reach // 2) > width
-    covers_all = (
-        window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and any(map(any, window.pads))
-    )
-    is_lone = prod(x.shape) == 1 and len(window.kernel) == 2 and any(map(any, window.pads))
+    covers_all = window.kernel == spatial(x.shape) and spatial(g.shape) == [1, 1] and window.is_padded
+    is_lone = prod(x.shape) == 1 and len(window.kernel) == 2 and window.is_padded
     if not (is_lone or covers_all or (overhangs and weighted_format(g, x, kernel) == FP16)):
         return convolve(g, f"Conv{len(window.kernel)}d", x, kernel, b, group=group, **window.params)
     # HTP folds one row into eight if it can, and goes wrong if the window overhangs those. It also drops the
@@ -142,8 +139,7 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
         return _ordinary(g, x, kernel, b, window, 1)
     is_strided = max(window.strides) > 1
     if is_strided and max(window.dilations) > 1:  # HTP takes only one of them.
-        kernel = _dilated(kernel, window.dilations)
-        window = replace(window, kernel=list(kernel.shape[:2]), dilations=[1, 1])
+        kernel, window = _undilated(kernel, window)
     is_large = max(window.kernel) > LARGEST_SPARSE_DEPTHWISE
     if window.kernel == [1, 1] and (is_strided or weighted_format(g, x, kernel).is_fixed_16):
         # HTP's kernel for one tap is wrong with a stride or at 16 bits, so the tap gets a ring of zeros.
@@ -160,11 +156,9 @@ def depthwise(g: Builder, x: Value, kernel: Value, b: Value | None, window: Wind
             kernel, window, max(window.kernel)
         )  # Beside a Transpose, only squares compile.
     if is_large:
-        kernel = _dilated(kernel, window.dilations)
-        window = replace(window, kernel=list(kernel.shape[:2]), dilations=[1, 1])
-        kernel, window = _without_nine(g, x, kernel, window)
+        kernel, window = _without_nine(g, x, *_undilated(kernel, window))
     is_lopsided = max(window.strides) > 2 and len(set(window.strides)) > 1  # HTP may find no kernel for it.
-    is_patches = window.kernel == window.strides and not any(map(any, window.pads))
+    is_patches = window.kernel == window.strides and not window.is_padded
     is_sparse = max(window.strides) > 3 and not is_patches  # That may not compile, not run, or be wrong.
     if not ((is_large and is_strided) or is_lopsided or is_sparse):
         return convolve(g, "DepthWiseConv2d", x, kernel, b, **window.params)
@@ -223,6 +217,12 @@ def _dilated(kernel: Value, dilations: list[int]) -> Value:
         return kernel
     sizes = [(size - 1) * dilation + 1 for size, dilation in zip(kernel.shape, dilations, strict=False)]
     return _embedded(kernel, sizes, tuple(np.s_[::dilation] for dilation in dilations))
+
+
+def _undilated(kernel: Value, window: Window) -> tuple[Value, Window]:
+    """The same convolution, with its gaps in the kernel."""
+    kernel, count = _dilated(kernel, window.dilations), len(window.kernel)
+    return kernel, replace(window, kernel=list(kernel.shape[:count]), dilations=[1] * count)
 
 
 def _grown(kernel: Value, window: Window, size: int, before: int = 0) -> tuple[Value, Window]:

@@ -19,6 +19,10 @@ class Window:
     pads: list[tuple[int, int]]
 
     @property
+    def is_padded(self) -> bool:
+        return any(map(any, self.pads))
+
+    @property
     def params(self) -> dict[str, Any]:
         """As a QNN convolution takes them."""
         return {"stride": self.strides, "dilation": self.dilations, "pad_amount": self.pads}
