@@ -23,8 +23,13 @@ def thread_count(bytes_each: int) -> int:
     return max(1, min(cores, _MOST_THREADS, _MOST_BYTES // max(bytes_each, 1)))
 
 
-def in_order(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """As `map`: results and errors come in the items' order. It runs only a few items ahead of its reader."""
+def in_order(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, slack: int = 0
+) -> Iterator[Result]:
+    """As `map`: results and errors come in the items' order. It runs only a few items ahead of its reader.
+
+    With `slack`, so many more results may wait, so that one slow item does not leave the other threads idle.
+    """
     if threads == 1:
         yield from map(function, items)
         return
@@ -33,7 +38,7 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item], threads:
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > threads:
+            if len(pending) > threads + slack:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

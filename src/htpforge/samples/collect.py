@@ -2,11 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -78,20 +79,21 @@ def collect(
             # The filters belong to the process, so the threads cannot each set and restore them.
             stack.enter_context(warnings.catch_warnings(action="ignore"))
 
-        def load(samples: Sequence[Sample], before: int) -> Iterator[tuple[str, Feed]]:
-            loaded = in_order(lambda sample: (sample.name, sample.load()), samples, threads)
-            for done, named in enumerate(loaded, before + 1):
+        def load(samples: Sequence[Sample]) -> Generator[tuple[str, Feed], None, None]:
+            loaded = in_order(lambda sample: (sample.name, sample.load()), samples, threads, slack=threads)
+            for done, named in enumerate(loaded, 1):
                 yield named
-                progress("reading samples", done, len(calibration) + len(held_out))
+                progress("reading samples", done, len(samples))
 
         first = calibration[0].load()  # The reader settles on its preprocessing at the first file.
         if not callable(reader.preprocess):
             calibration[0] = replace(calibration[0], load=lambda: first)
+        loaded = stack.enter_context(closing(load([*calibration, *held_out])))
         written = write_samples(
             folder,
             [wanted.name for wanted in reader.inputs],
-            load(calibration, 0),
-            load(held_out, len(calibration)),
+            islice(loaded, len(calibration)),
+            loaded,
             preprocess=reader.record,
             random=data is None,
         )

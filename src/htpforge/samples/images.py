@@ -115,19 +115,21 @@ def _not_an_image(wanted: ModelInput) -> UserError:
 
 def load_image(path: Path, source: str, steps: Preprocess, dtype: np.dtype) -> np.ndarray:
     """One image as the model takes it, without the batch axis."""
-    image = _decode(path, source).convert("L" if steps.color == "GRAY" else "RGB")
+    image, mode = _decode(path, source), "L" if steps.color == "GRAY" else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
     placed = _placement(image.size, steps, source)
     if steps.antialias:
         image = image.resize(placed.size, Image.Resampling.BILINEAR, placed.box)
     else:
         image = image.transform(placed.size, Image.Transform.EXTENT, placed.box, Image.Resampling.BILINEAR)
-    planes = [np.asarray(plane, np.float64) for plane in image.split()]
+    planes = [np.asarray(plane) for plane in image.split()]
     left, top = placed.corner
     if steps.color == "BGR":
         planes.reverse()
     values = np.full((len(planes), steps.height, steps.width), steps.pad_value)
     for channel, pixels, mean, std in zip(values, planes, steps.mean, steps.std, strict=True):
-        channel[top : top + image.height, left : left + image.width] = (pixels * steps.scale - mean) / std
+        table = (np.arange(256) * steps.scale - mean) / std
+        channel[top : top + image.height, left : left + image.width] = table.take(pixels)
     if dtype.kind != "f":
         values = np.rint(values).astype(np.int64)
     return values if steps.layout == "NCHW" else values.transpose(1, 2, 0)
@@ -137,7 +139,8 @@ def _decode(path: Path, source: str) -> Image.Image:
     """Upright, opaque and with 8 bits a channel."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as opened:
-            image = ImageOps.exif_transpose(_with_key_color_blended(opened, path))
+            image = _with_key_color_blended(opened, path)
+            ImageOps.exif_transpose(image, in_place=True)
     except Exception as error:  # Pillow's decoders raise errors of many kinds for damaged files.
         cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UserError(f"{source}: this image cannot be read: {cause}.", "Replace or remove it.") from None

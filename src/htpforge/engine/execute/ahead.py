@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -55,7 +56,8 @@ class Ahead:
         import htpforge.stages
 
         for folder in (*htpforge.__path__, *htpforge.schemas.__path__, *htpforge.stages.__path__):
-            files = (str(file) for file in Path(folder).rglob("*") if "__pycache__" not in file.parts)
+            found = ((top, names) for top, _, names in os.walk(folder) if not top.endswith("__pycache__"))
+            files = (f"{top}/{name}" for top, names in found for name in names)
             self._signatures |= {file: settled_signature(file) for file in files}
 
 

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ EMPTY_FILE = hashlib.sha256().hexdigest()
 ABSENT = "absent"
 REF = re.compile(r"[0-9a-f]{64}[*/]?")
 _VERSION = 1
+_LARGE_FILE = 1 << 19
 
 
 def sha256_of(ref: str) -> str:
@@ -40,6 +41,16 @@ def hash_file(path: str | Path) -> str:
         while chunk := file.read(1 << 18):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def hash_files(sizes: Mapping[Path, int]) -> dict[Path, str]:
+    """Large ones are hashed side by side. For small ones, threads would cost more than they save."""
+    large, hashes = [path for path, size in sizes.items() if size >= _LARGE_FILE], {}
+    if len(large) > 1:
+        from htpforge.parallel import in_order, thread_count  # A run with nothing to do is spared this.
+
+        hashes = dict(zip(large, in_order(hash_file, large, thread_count(0), slack=len(large)), strict=True))
+    return {path: hashes.get(path) or hash_file(path) for path in sizes}
 
 
 def encode_listing(listing: Listing) -> bytes:

@@ -24,6 +24,7 @@ from htpforge.engine.store.content import (
     encode_listing,
     file_ref,
     hash_file,
+    hash_files,
     ref_of,
     scan,
     sha256_of,
@@ -276,13 +277,15 @@ class Store:
         self.linked |= shared
         if shared or any(stat.S_ISLNK(status.st_mode) for status in found) or folder.is_symlink():
             return {name: self.add(folder / file) for name, file in files.items()}
-        outputs = {}
+        outputs, scans = {}, {folder / file: scan(folder / file) for file in files.values()}
+        hashes = hash_files({top / n: s.st_size for top in scans for n, s in scans[top].items() if s})
         for name, file in files.items():
             listing: Listing = {}
-            for inner, status in scan(folder / file).items():
+            for inner, status in scans[folder / file].items():
                 listing[inner] = EMPTY_FOLDER
                 if status is not None:
-                    listing[inner] = file_ref(hash_file(folder / file / inner), status.st_mode)
-                    self._adopt(folder / file / inner, sha256_of(listing[inner]))
+                    path = folder / file / inner
+                    listing[inner] = file_ref(hashes[path], status.st_mode)
+                    self._adopt(path, hashes[path])
             outputs[name] = self.add_listing(listing)
         return outputs
