@@ -5,6 +5,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import IO, cast
 
@@ -19,6 +20,12 @@ Feed = dict[str, np.ndarray]
 _LARGE_TENSOR = 2**18
 _PIECE = 2**20
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+@cache
+def name_of(dtype: np.dtype) -> str:
+    """For code that asks of every tensor: numpy works `dtype.name` out anew each time, and slowly."""
+    return dtype.name
 
 
 def is_worth_mapping(dtype: np.dtype, size: int) -> bool:

@@ -45,8 +45,9 @@ class Encoding:
         with np.errstate(over="ignore"):
             scales = np.array(scale, np.float32).reshape(np.shape(scale) if block_size else -1)
         zeros = np.empty(scales.shape, np.int64)
-        zeros[...] = zero_point if block_size else np.ravel(zero_point)
-        scales.flags.writeable = zeros.flags.writeable = False
+        zeros[...] = zero_point if block_size else np.asarray(zero_point).ravel()
+        scales.setflags(write=False)
+        zeros.setflags(write=False)
         return cls(int(dtype.lstrip("uint")), dtype[0] == "i", scales, zeros, axis, block_size)
 
     @cached_property
@@ -122,11 +123,15 @@ class Encoding:
         """What is out of range saturates. Four bits are held in eight."""
         scale, zero = self.spread(values.shape)
         lowest, highest = self.limits[0], WEIGHT_LIMITS[16] if self.dtype == "int16" else self.limits[1]
-        return piecewise(
-            lambda x, scale, zero: np.clip(np.rint(x / scale) + zero, lowest, highest),
-            self.dtype.replace("int4", "int8"),
-            *(values, scale.astype(np.float64), zero),
-        )
+
+        def steps(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+            found = np.asarray(x / scale)
+            np.rint(found, out=found)
+            found += zero
+            return found.clip(lowest, highest, out=found)
+
+        wide = scale.astype(np.float64), zero.astype(np.float64)
+        return piecewise(steps, self.dtype.replace("int4", "int8"), values, *wide)
 
     def dequantize(self, integers: np.ndarray) -> np.ndarray:
         scale, zero = self.spread(integers.shape)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from htpforge.model.ops import QDQ
 from htpforge.model.weights import is_mapped, to_array, to_tensor
 
 Shape = tuple[int, ...]
+_TYPES_KEPT = 1024  # Most tensors share their type and shape with others.
 
 
 class TensorType(NamedTuple):
@@ -143,8 +144,7 @@ class StaticModel:
         """A constant that is listed in `inputs` is left for the caller to feed."""
 
         def info(name: str) -> onnx.ValueInfoProto:
-            kind = helper.np_dtype_to_tensor_dtype(self.dtype(name))
-            return helper.make_tensor_value_info(name, kind, self.shape(name))
+            return onnx.ValueInfoProto(name=name, type=_type_proto(self.dtype(name), tuple(self.shape(name))))
 
         graph = helper.make_graph(
             [_node_proto(node) for node in self.nodes],
@@ -188,15 +188,22 @@ def _node_proto(node: Node) -> onnx.NodeProto:
 
 def _types(graph: onnx.GraphProto) -> dict[str, TensorType]:
     """Of the tensors whose shape is static."""
-    types = {}
-    for info in (*graph.value_info, *graph.output, *graph.input):
-        tensor = info.type.tensor_type
-        dims = tensor.shape.dim
-        if (
-            tensor.elem_type
-            and tensor.HasField("shape")
-            and all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims)
-        ):
-            dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-            types[info.name] = TensorType(dtype, tuple(dim.dim_value for dim in dims))
-    return types
+    infos = *graph.value_info, *graph.output, *graph.input
+    return {info.name: found for info in infos if (found := _static_type(info.type.SerializeToString()))}
+
+
+@lru_cache(_TYPES_KEPT)
+def _static_type(written: bytes) -> TensorType | None:
+    tensor = onnx.TypeProto.FromString(written).tensor_type
+    dims = tensor.shape.dim
+    if not (tensor.elem_type and tensor.HasField("shape")):
+        return None
+    if not all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims):
+        return None
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return TensorType(dtype, tuple(dim.dim_value for dim in dims))
+
+
+@lru_cache(_TYPES_KEPT)
+def _type_proto(dtype: np.dtype, shape: Shape) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)

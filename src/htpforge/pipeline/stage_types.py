@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,9 +25,10 @@ def split_file(reference: str) -> tuple[str, str] | None:
     return (file, name) if file.endswith(".py") else None
 
 
-def built_in_types() -> list[str]:
+@cache
+def built_in_types() -> tuple[str, ...]:
     folders = importlib.import_module(_BUILT_IN).__path__
-    return sorted(file.stem for folder in folders for file in Path(folder).glob("[!_]*.py"))
+    return tuple(sorted(file.stem for folder in folders for file in Path(folder).glob("[!_]*.py")))
 
 
 def module_of(uses: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class DataType(IntEnum):
     UFIXED_POINT_32 = 0x0432
     BOOL_8 = 0x0508
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return int(f"{self & 0xFF:x}")
 
@@ -38,7 +39,7 @@ class DataType(IntEnum):
     def is_quantized(self) -> bool:
         return self >> 8 in (3, 4)
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype:
         return np.dtype(f"{'iufiub'[self >> 8]}{self.bits // 8}")
 

@@ -87,6 +87,7 @@ class _Server:
             from htpforge.engine.execute.child import run_stage
             from htpforge.pipeline.stage_types import built_in_types
 
+            is_built_in = order["job"]["uses"] in built_in_types()
             self.ahead.put_off(f"htpforge.stages.{order['job']['uses']}")
             self.ahead.check(file for code in order["job"]["code"] for file in code["files"].values())
         gc.freeze()
@@ -112,7 +113,7 @@ class _Server:
                 os.close(descriptor)
             if self.tracer:
                 sitecustomize.install(os.getcwd())
-            if order["job"]["uses"] not in built_in_types():  # Its cycles may hold large arrays.
+            if not is_built_in:  # Its cycles may hold large arrays.
                 gc.set_threshold(*_USUAL_GC)
             os._exit(run_stage(order["job"], order["outputs"], self.send))
         except OSError as error:

@@ -1,10 +1,11 @@
 """How a tensor's elements are stored: a QNN type and, for fixed point, an encoding."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
-from htpforge.model.arrays import piecewise
+from htpforge.model.arrays import name_of, piecewise
 from htpforge.model.encoding import WEIGHT_LIMITS, Encoding
 from htpforge.qnn.graph import DataType
 
@@ -119,9 +120,14 @@ def quantized_format(scale: np.ndarray, zero_point: np.ndarray) -> Format:
     """The format that QuantizeLinear's inputs describe. A signed grid is the unsigned one, shifted."""
     if scale.size != 1:
         raise Unsupported("HTP takes one scale for an activation, not one for each channel")
-    if zero_point.dtype.name not in ("uint8", "int8", "uint16", "int16"):
-        raise Unsupported(f"HTP takes activations of 8 or 16 bits, not {zero_point.dtype.name}")
+    if (kind := name_of(zero_point.dtype)) not in ("uint8", "int8", "uint16", "int16"):
+        raise Unsupported(f"HTP takes activations of 8 or 16 bits, not {kind}")
     if not 0 < scale.item() < np.inf:
         raise Unsupported(f"its scale is {scale.item():g}")
-    limits = np.iinfo(zero_point.dtype)
-    return Format.fixed(limits.bits, scale.item(), int(zero_point.item()) - limits.min)
+    return _unsigned(kind, scale.item(), zero_point.item())
+
+
+@lru_cache(256)  # A tensor's maker, its QuantizeLinear and its readers all ask.
+def _unsigned(kind: str, scale: float, zero_point: int) -> Format:
+    limits = np.iinfo(kind)
+    return Format.fixed(limits.bits, scale, zero_point - limits.min)

@@ -10,6 +10,7 @@ import onnx
 
 from htpforge.errors import UserError, some
 from htpforge.graph.support import Blocker
+from htpforge.model.arrays import name_of
 from htpforge.model.ops import QDQ, facts
 from htpforge.model.ops import Role as Use
 from htpforge.model.static import Node, StaticModel
@@ -131,7 +132,7 @@ def _walk(model: StaticModel, io_layout: str) -> tuple[Builder, list[Tensor], li
 
 def _in_bytes(data: np.ndarray) -> np.ndarray:
     """Four bits are held in eight."""
-    return data.astype(data.dtype.name[:-1] + "8") if data.dtype.name in ("int4", "uint4") else data
+    return data.astype(name[:-1] + "8") if (name := name_of(data.dtype)) in ("int4", "uint4") else data
 
 
 def _lower_step(g: Builder, values: dict[str, Value]) -> dict[str, Value]:

@@ -3,6 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper
 
+from htpforge.model.arrays import name_of
 from htpforge.model.ops import DEQUANTIZE, QUANTIZE, facts
 from htpforge.model.static import Node, Shape, StaticModel
 from htpforge.qnn.lowering.formats import Format, Unsupported, plain_format, quantized_format
@@ -52,7 +53,7 @@ def quantized_by(model: StaticModel, node: Node) -> Format:
     """The format of a QuantizeLinear's output."""
     if not all(name in model.constants for name in node.inputs[1:] if name):
         raise Unsupported("its scale and zero point must be constant")
-    if (dtype := steps_dtype(model, node)).name in ("int4", "uint4"):
+    if name_of(dtype := steps_dtype(model, node)) in ("int4", "uint4"):
         raise Unsupported("HTP takes activations of 8 or 16 bits, not 4")
     zero_point = np.asarray(model.constants.get(node.input(2), 0), dtype)
     return quantized_format(model.constants[node.inputs[1]], zero_point)

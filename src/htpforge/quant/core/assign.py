@@ -37,7 +37,8 @@ class Grids:
         return Grids(dict(self.tensors), dict(self.reads), self.arch)
 
 
-def assign(net: StaticModel, scheme: Scheme, measured: Measured) -> Grids:
+def assign(net: StaticModel, scheme: Scheme, measured: Measured, *, weights: bool = True) -> Grids:
+    """Without `weights`, only those constants get a grid that pass it on to an activation."""
     grids = Grids(arch=scheme.soc.arch)
     for name in filter(net.is_activation, net.inputs):
         widths = [scheme.of(node).activations for node in net.readers[name]] or [scheme.default.activations]
@@ -59,7 +60,8 @@ def assign(net: StaticModel, scheme: Scheme, measured: Measured) -> Grids:
             _assign_outputs(net, scheme, measured, grids, node, grids.read(node, node.inputs[0]))
         else:
             _assign_outputs(net, scheme, measured, grids, node, ops.fixed_grid(node, bits))
-            assign_constants(net, scheme, grids, node)
+            if weights:
+                assign_constants(net, scheme, grids, node)
     return grids
 
 

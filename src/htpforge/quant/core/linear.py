@@ -99,7 +99,9 @@ class Linear:
 
     def mean_column(self, channel_means: np.ndarray) -> np.ndarray:
         """About the mean of `columns`: a tap sees its channel's mean, unless it lies in the padding."""
-        if self.is_convolution:
+        if self.node.op == "Conv" and not any(self.node.attributes.get("pads", ())):
+            channel_means = channel_means.repeat(math.prod(self.weight_shape[2:]))
+        elif self.is_convolution:
             positions = np.arange(self.positions)
             if self.positions > 4096:
                 positions = np.random.RandomState(0).randint(self.positions, size=4096)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from htpforge.errors import UserError
+from htpforge.model.arrays import name_of
 from htpforge.model.encoding import Encoding
 from htpforge.model.ops import QDQ
 from htpforge.model.static import Node, StaticModel
@@ -25,11 +26,11 @@ def grid_of(net: StaticModel, node: Node) -> Encoding:
     is_constant = source.inputs[0] in net.constants and source.op in QDQ
     if block_size and not is_constant:
         raise UserError(f"{node} has an activation in blocks, which htpforge does not support.", fix)
-    dtype = net.dtype(integers).name
+    dtype = name_of(net.dtype(integers))
     if dtype not in ("uint8", "int8", "uint16", "int16", "int32", *("int4", "uint4") * is_constant):
         raise UserError(f"{node} uses {dtype}, which htpforge does not support.", fix)
     scales = net.constants[node.inputs[1]]
-    if not np.all(np.isfinite(scales) & (scales > 0)):
+    if not (np.isfinite(scales) & (scales > 0)).all():
         raise UserError(f"{node} has a scale that is not a positive number.", fix)
     axis = (
         node.attributes.get("axis", 1) % len(net.shape(integers)) if scales.size > 1 or block_size else None

@@ -86,7 +86,7 @@ def with_room_for_shifts(prepared: Prepared) -> Prepared:
         and net.constants[number].size == 1
         and node.outputs[0] not in net.outputs
     ]
-    grids = assign(net, prepared.scheme, prepared.measured) if sums else Grids()
+    grids = assign(net, prepared.scheme, prepared.measured, weights=False) if sums else Grids()
     for node, number in sums:
         if source := grids.read(node, node.inputs[node.inputs[0] == number]):
             low, high = np.add(source.range, net.constants[number].item())

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from htpforge.model.arrays import name_of
 from htpforge.model.encoding import Encoding
 from htpforge.model.ops import QUANTIZE
 from htpforge.qnn.lowering.builder import Builder
@@ -43,15 +44,15 @@ def _encoding(
 ) -> Encoding:
     if block_size and not isinstance(x, Constant):
         raise Unsupported("HTP takes block quantization only for weights")
-    if "int" not in dtype.name:
-        raise Unsupported(f"HTP has no {dtype.name} tensors")
+    if "int" not in (kind := name_of(dtype)):
+        raise Unsupported(f"HTP has no {kind} tensors")
     scales = known(scale, "scale").astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
         raise Unsupported("its scales must be finite and above zero")
     zeros = 0 if zero_point is None else known(zero_point, "zero point")
     if block_size:
-        return Encoding.of(dtype.name, scales, zeros, axis % len(x.shape), block_size)
-    return Encoding.of(dtype.name, scales, zeros, axis % len(x.shape) if scales.size > 1 else None)
+        return Encoding.of(kind, scales, zeros, axis % len(x.shape), block_size)
+    return Encoding.of(kind, scales, zeros, axis % len(x.shape) if scales.size > 1 else None)
 
 
 @lowers("DequantizeLinear", to="Dequantize")
@@ -65,7 +66,7 @@ def dequantize(
             steps_dtype(g.model, maker) if maker and maker.op == QUANTIZE else g.model.dtype(g.step.inputs[0])
         )
         grid = _encoding(
-            x, dtype if dtype.name.endswith("int4") else x.data.dtype, scale, zero_point, axis, block_size
+            x, dtype if name_of(dtype).endswith("int4") else x.data.dtype, scale, zero_point, axis, block_size
         )
         return Constant(x.name, x.data, grid)
     maker = g.model.producer.get(g.step.inputs[0])
