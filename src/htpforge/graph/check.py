@@ -170,9 +170,12 @@ def _error(expected: np.ndarray, actual: np.ndarray) -> float:
     if expected.dtype.kind != "f":
         return float(np.mean(expected != actual)) if expected.size else 0.0
     finite = np.isfinite(expected)
-    wanted = expected[finite].astype(np.float64)
-    size = np.sqrt(np.square(wanted).sum() + 1e-6 * max(wanted.size, 1))
-    error = np.sqrt(np.square(wanted - actual[finite]).sum()) / size
+    if not finite.all():
+        expected, actual = expected[finite], actual[finite]
+    values = expected.astype(np.float64)
+    size = np.sqrt(values @ values + 1e-6 * max(values.size, 1))
+    values -= actual
+    error = np.sqrt(values @ values) / size
     return float(error) if np.isfinite(error) else np.inf
 
 
