@@ -15,8 +15,12 @@ _GROWTH = 16 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""For a new process: where the kernel has such pages to spare, one fault brings in 2 MB."""
+NO_THREAD_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+"""For a new process. That cache holds on to the scraps round each aligned tensor, so that a freed tensor's
+place is too small for the next of its size. A walk through a net would take three times the memory.
+
+Huge pages are not asked for: in a virtual machine, fresh ones cost more than they save.
+"""
 
 
 def keep_freed_memory() -> None:

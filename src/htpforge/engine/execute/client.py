@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from htpforge.allocator import HUGE_PAGES
+from htpforge.allocator import NO_THREAD_CACHE
 from htpforge.api import Progress
 from htpforge.engine.execute.blas import common_kernels
 from htpforge.engine.store.locks import BUILDING
@@ -36,7 +36,7 @@ class ForkServer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=root,
-            env=HUGE_PAGES | os.environ | STAGE_ENVIRONMENT | {BUILDING: str(root), "PWD": str(root)},
+            env=NO_THREAD_CACHE | os.environ | STAGE_ENVIRONMENT | {BUILDING: str(root), "PWD": str(root)},
             pass_fds=held,
             start_new_session=True,  # Out of reach of what kills the build, so that it can clean up.
         )

@@ -16,7 +16,7 @@ import sys
 import time
 from typing import Any
 
-from htpforge.allocator import HUGE_PAGES, keep_freed_memory
+from htpforge.allocator import NO_THREAD_CACHE, keep_freed_memory
 from htpforge.engine.execute.ahead import Ahead
 from htpforge.engine.execute.preload import FIRST, needed_now, needed_soon, preload
 from htpforge.engine.execute.python_hook import sitecustomize
@@ -198,7 +198,7 @@ if __name__ == "__main__":
     os.umask(0o022)
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     keep_freed_memory()
-    for name, _ in HUGE_PAGES.items() & os.environ.items():  # It is not for the programs that stages start.
+    for name, _ in NO_THREAD_CACHE.items() & os.environ.items():  # Not for the programs that stages start.
         del os.environ[name]
     gc.set_threshold(_RARE_GC)
     held, stages = json.loads(sys.argv[1])
