@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from htpforge.pipeline.model import Code
@@ -72,6 +72,8 @@ class CodeFinder:
         self.watch = watch
         self._imports: dict[Path, list[Import]] = {}
         self._own_modules: dict[str, list[tuple[Path, str]]] = {}
+        self._look_up = cache(self._part)
+        self.version = cache(self._version)
 
     def of_file(self, file: str) -> Code:
         path = Path(os.path.normpath(self.root / Path(file).expanduser()))
@@ -81,7 +83,7 @@ class CodeFinder:
     def of_module(self, name: str) -> Code:
         return self._closure(list(self._installed(name, follow=True)), None, name.partition(".")[0])
 
-    def version(self, distribution: str) -> str:
+    def _version(self, distribution: str) -> str:
         try:
             found = importlib.metadata.distribution(distribution)
         except importlib.metadata.PackageNotFoundError:
@@ -109,14 +111,20 @@ class CodeFinder:
             yield from ((file, f"{label}{file.name}") for file in sorted(folder.glob("*.py")))
             return
         for part in filter(None, name.split(".")):
-            for relative in (f"{part}/__init__.py", f"{part}.py"):
-                if not label.startswith("htpforge/"):
-                    self.watch(folder / relative)
-                if (folder / relative).is_file():
-                    yield folder / relative, label + relative
-            folder, label = folder / part, f"{label}{part}/"
-            if not folder.is_dir():
+            files, inner = self._look_up(folder, part, label)
+            yield from files
+            if inner is None:
                 return
+            folder, label = inner, f"{label}{part}/"
+
+    def _part(self, folder: Path, part: str, label: str) -> tuple[list[tuple[Path, str]], Path | None]:
+        """The files that one part of a dotted name runs, and the folder that holds the next, if any."""
+        paths = [(folder / relative, label + relative) for relative in (f"{part}/__init__.py", f"{part}.py")]
+        for path, _ in () if label.startswith("htpforge/") else paths:
+            self.watch(path)
+        return [each for each in paths if each[0].is_file()], inner if (
+            inner := folder / part
+        ).is_dir() else None
 
     def _installed(self, name: str, follow: bool) -> Iterator[tuple[Path, str]]:
         """The files of a module on sys.path. A package in site-packages has a version instead."""

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from htpforge.engine.execute.preload import needed_soon, preload
+from htpforge.engine.execute.preload import FOR_MODELS, preload
 from htpforge.pipeline.files import settled_signature, signature
 
 
@@ -17,7 +17,11 @@ class Ahead:
     def __init__(self, stages: Sequence[str]) -> None:
         self._signatures: dict[str, str | None] = {}
         self._own: set[str] = set()
-        self._pending = {stage: self._imports(stage) for stage in stages if sys.platform == "linux"}
+        self._pending = {
+            stage: self._imports(stage, FOR_MODELS if number else ())
+            for number, stage in enumerate(stages)
+            if sys.platform == "linux"
+        }
 
     def put_off(self, stage: str) -> None:
         """It has started, so the later ones need their code sooner."""
@@ -43,11 +47,10 @@ class Ahead:
                 getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
             self._own, self._pending = set(), {}
 
-    def _imports(self, stage: str) -> Iterator[str]:
-        if self._signatures:
-            yield from needed_soon(["onnx"])
-        else:
+    def _imports(self, stage: str, libraries: Sequence[str]) -> Iterator[str]:
+        if not self._signatures:
             self._sign()
+        yield from libraries
         yield stage
         yield from _imported_when_called(stage)
 

@@ -141,7 +141,7 @@ class _Server:
         return {}
 
     def _wait(self, pid: int, timeout: float | None, chores: list[str]) -> dict[str, Any] | None:
-        """How the stage ended, or None if the build has gone. Meanwhile it imports `chores`."""
+        """How the stage ended, or None if the build has gone. Meanwhile it imports ahead, then `chores`."""
         deadline, is_busy = None if timeout is None else time.monotonic() + timeout, True
         while True:
             done, status = os.waitpid(pid, os.WNOHANG)
@@ -153,10 +153,8 @@ class _Server:
                 return None
             if deadline is not None and time.monotonic() >= deadline and not ready:
                 return {"exit": None}
-            if chores and not ready:
+            if not ready and not self.ahead.step() and (is_busy := bool(chores)):
                 preload(chores.pop(0))
-            elif not ready:
-                is_busy = self.ahead.step()
 
     def prepare(self, stages: list[str]) -> None:
         """Import what these modules of built-in stages need, until the first order comes."""

@@ -11,6 +11,7 @@ from typing import Any
 # These start no thread when they are imported, so they are safe to fork. On macOS, ONNX Runtime loads system
 # frameworks that are not.
 _LIBRARIES = ["numpy", "onnx", "onnx_ir", *(["onnxruntime"] if sys.platform == "linux" else [])]
+FOR_MODELS = (*_LIBRARIES, "numpy.random")
 FIRST = frozenset({"numpy", "onnx"})
 """What a server imports that was started before there is a plan."""
 # onnx_ir imports sympy at once, which takes most of its time, but uses it only to compute with free sizes.
@@ -61,7 +62,7 @@ def needed_now(libraries: Collection[str]) -> list[str]:
 
 def needed_soon(libraries: Collection[str]) -> list[str]:
     """What to import while that stage runs: one that handles a model is seldom the last to."""
-    likely = [*_LIBRARIES, "numpy.random", "PIL.Image"] if "onnx" in libraries else []
+    likely = [*FOR_MODELS, "PIL.Image"] if "onnx" in libraries else []
     return [module for module in likely if module not in sys.modules]
 
 
