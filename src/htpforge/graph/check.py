@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
@@ -51,14 +51,18 @@ def compare(
     """
     names = _checkpoints(source, result)
     usual, differences = make_feed(result, flags, 0, tame=False), []
-    with ThreadPoolExecutor(1) as aside:
-        # Each run holds a copy of the weights, so only a small model has two at once.
-        early = aside.submit(_run_result, deepcopy(result), names, usual) if is_small(result) else None
-        tame, expected = _first_run(source, result, names, flags, usual)
+    first: list[Callable[[], Feed]] = [
+        partial(_run_source, source, names, usual),
+        partial(_run_result, result, names, usual),
+    ]
+    if is_small(result):  # Each run holds a copy of the weights, so only a small model has two at once.
+        with ThreadPoolExecutor(2) as pool:
+            first = [pool.submit(run).result for run in first]
+    tame, expected = _first_run(first[0], source, result, names, flags)
     for trial in range(_TRIALS):
         feed = make_feed(result, flags, trial, tame) if trial or tame else usual
         expected = expected if trial == 0 else _run_source(source, names, feed)
-        actual = early.result() if early and not (trial or tame) else _run_result(result, names, feed)
+        actual = _run_result(result, names, feed) if trial or tame else first[1]()
         errors = _errors(expected, actual)
         if max(errors.values()) <= _TOLERANCE:
             return None
@@ -75,11 +79,15 @@ def is_small(model: onnx.ModelProto) -> bool:
 
 
 def _first_run(
-    source: onnx.ModelProto, result: onnx.ModelProto, names: list[str], flags: Collection[str], usual: Feed
+    usual: Callable[[], Feed],
+    source: onnx.ModelProto,
+    result: onnx.ModelProto,
+    names: list[str],
+    flags: Collection[str],
 ) -> tuple[bool, Feed]:
     """Whether the source needs tame inputs, and what it gives in the first trial."""
     with contextlib.suppress(SourceDoesNotRun):
-        found = _run_source(source, names, usual)
+        found = usual()
         if all(np.isfinite(found[value.name]).any() for value in result.graph.output):
             return False, found
     return True, _run_source(source, names, make_feed(result, flags, 0, tame=True))

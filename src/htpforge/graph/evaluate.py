@@ -9,11 +9,13 @@ import onnx
 import onnx_ir as ir
 
 from htpforge.graph.values import IR_VERSION, OPSET, array, operands
+from htpforge.model.static import tensor_type
 from htpforge.runtime import cpu_session
 
 _OPSETS = [onnx.helper.make_opsetid("", OPSET)]
 # Shape inference reads constants such as axes and pads, which are never longer than this.
 _LONGEST_PARAMETER = 1024
+_MOST_SCALES = 16  # Of floats it reads only single numbers, and a scale for each axis.
 
 
 @functools.cache
@@ -27,13 +29,8 @@ def schema(op_type: str, opset: int = OPSET) -> onnx.defs.OpSchema | None:
 
 def type_proto(value: ir.Value) -> onnx.TypeProto:
     if value.shape is not None and value.shape.is_static() and isinstance(value.type, ir.TensorType):
-        return _static_type(value.type.dtype, value.shape.numpy())
+        return tensor_type(value.type.dtype.numpy(), value.shape.numpy())
     return ir.serde.serialize_value(value).type
-
-
-@functools.lru_cache(1024)
-def _static_type(dtype: ir.DataType, shape: tuple[int, ...]) -> onnx.TypeProto:
-    return onnx.helper.make_tensor_type_proto(dtype, shape)
 
 
 def infer(node: ir.Node) -> None:
@@ -41,7 +38,8 @@ def infer(node: ir.Node) -> None:
     types, data = {}, {}
     for value in operands(node):
         types[str(value.name)] = type_proto(value)
-        if value.const_value is not None and value.const_value.size <= _LONGEST_PARAMETER:
+        longest = _MOST_SCALES if value.dtype == ir.DataType.FLOAT else _LONGEST_PARAMETER
+        if value.const_value is not None and value.const_value.size <= longest:
             data[str(value.name)] = ir.serde.serialize_tensor(value.const_value)
     rules = schema(node.op_type)
     assert rules is not None, node.op_type

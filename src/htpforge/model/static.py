@@ -144,7 +144,7 @@ class StaticModel:
         """A constant that is listed in `inputs` is left for the caller to feed."""
 
         def info(name: str) -> onnx.ValueInfoProto:
-            return onnx.ValueInfoProto(name=name, type=_type_proto(self.dtype(name), tuple(self.shape(name))))
+            return onnx.ValueInfoProto(name=name, type=tensor_type(self.dtype(name), tuple(self.shape(name))))
 
         graph = helper.make_graph(
             [_node_proto(node) for node in self.nodes],
@@ -205,5 +205,6 @@ def _static_type(written: bytes) -> TensorType | None:
 
 
 @lru_cache(_TYPES_KEPT)
-def _type_proto(dtype: np.dtype, shape: Shape) -> onnx.TypeProto:
+def tensor_type(dtype: np.dtype, shape: tuple[int | str, ...]) -> onnx.TypeProto:
+    """The result is shared, so it must not be changed."""
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from htpforge.model.static import tensor_type
 from htpforge.paddle.folding import fold
 from htpforge.paddle.registry import Unsupported
 
@@ -203,4 +204,4 @@ def element_type(dtype: Any) -> int:
 
 
 def type_proto(value: Value) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(element_type(value.dtype), value.shape)
+    return tensor_type(value.dtype, value.shape)
