@@ -19,6 +19,7 @@ Feed = dict[str, np.ndarray]
 
 _LARGE_TENSOR = 2**18
 _PIECE = 2**20
+_WRITTEN_AT_ONCE = 2**18
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -66,6 +67,12 @@ def _map(file: Path | IO[bytes]) -> np.ndarray:
 
 def raw(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """In pieces: Linux gives a large write huge pages, and in a virtual machine those are slow to come by."""
+    with path.open("wb") as file, memoryview(data) as view:
+        file.writelines(view[at : at + _WRITTEN_AT_ONCE] for at in range(0, len(view), _WRITTEN_AT_ONCE))
 
 
 def place_of(array: np.ndarray) -> tuple[str, int, int] | None:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from htpforge.errors import UserError
 from htpforge.model import weights
-from htpforge.model.arrays import is_worth_mapping, map_file, mapped, raw, unload_maps
+from htpforge.model.arrays import is_worth_mapping, map_file, mapped, raw, unload_maps, write_file
 from htpforge.sources.lfs import refuse_lfs_pointer
 
 LARGEST_FILE = 2**31 - 2**24  # of protobuf
@@ -81,13 +81,13 @@ def check_size(path: Path, size: int) -> None:
 def save(model: onnx.ModelProto, path: Path, data: Path) -> None:
     """`data`, beside it, is written only for a model whose weights one file cannot hold."""
     arrays = {t.name: weights.to_array(t) for t in model.graph.initializer if weights.is_mapped(t)}
-    with path.open("wb") as file:
-        if arrays and model.ByteSize() + sum(array.nbytes for array in arrays.values()) > LARGEST_INLINE:
-            file.write(_with_data_file(model, arrays, data).SerializeToString(deterministic=True))
-        elif arrays:
+    if not arrays:
+        write_file(path, model.SerializeToString(deterministic=True))
+    elif model.ByteSize() + sum(array.nbytes for array in arrays.values()) > LARGEST_INLINE:
+        write_file(path, _with_data_file(model, arrays, data).SerializeToString(deterministic=True))
+    else:
+        with path.open("wb") as file:
             _write_inline(model, arrays, file)
-        else:
-            file.write(model.SerializeToString(deterministic=True))
 
 
 def save_together(models: dict[Path, onnx.ModelProto], data: Path) -> None:

@@ -17,7 +17,7 @@ from htpforge.api import Artifact, Context, OptionError
 from htpforge.engine.execute.job import EVIDENCE, Given, Job
 from htpforge.errors import BuildWarning, UserError
 from htpforge.pipeline.model import dotted, option_at, with_option
-from htpforge.pipeline.stage_types import describe_crash, load_function, load_stage_type
+from htpforge.pipeline.stage_types import built_in_types, describe_crash, load_function, load_stage_type
 
 _PROGRESS_INTERVAL = 0.1
 
@@ -86,7 +86,8 @@ def run_stage(job: Job, outputs: dict[str, str], send: Callable[..., None]) -> i
             send(error=["", f"the stage raised {describe_crash(error, root)}.", ""], crashed=True)
             traceback.print_exc()
     finally:
-        gc.collect()  # The process ends abruptly: a file that was left open must be flushed first.
+        if job["uses"] not in built_in_types():
+            gc.collect()  # The process ends abruptly: a file that was left open must be flushed first.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from htpforge.model.arrays import write_file
 from htpforge.qnn.checks import check_graph
 from htpforge.qnn.formats.cpp import model_cpp
 from htpforge.qnn.formats.net import net_json, read_net
@@ -32,9 +33,9 @@ def read_further(folder: Path) -> list[Graph]:
 
 def write_graph(graph: Graph, cpp: Path, weights: Path, net: Path) -> None:
     check_graph(graph)
-    cpp.write_bytes(model_cpp(graph).encode("ascii"))
+    write_file(cpp, model_cpp(graph).encode("ascii"))
     write_weights(graph, weights)
-    net.write_bytes(net_json(graph))
+    write_file(net, net_json(graph))
 
 
 def read_graph(net: Path, weights: Path | None = None) -> Graph:
