@@ -40,6 +40,18 @@ def test_only_a_few_items_are_taken_ahead_of_the_reader(threads):
     assert next(items) <= threads + 1
 
 
+def test_with_slack_later_items_go_on_past_a_slow_one_but_no_further():
+    last_done, items = threading.Event(), iter(range(100))
+
+    def work(number):
+        if number == 5:
+            last_done.set()
+        return number or last_done.wait(PATIENCE)
+
+    assert next(in_order(work, items, 2, slack=3)) is True
+    assert next(items) == 6
+
+
 @pytest.mark.parametrize(
     ("cores", "megabytes", "threads"), [(1, 1, 1), (2, 0, 2), (64, 1, 4), (64, 100, 2), (64, 5000, 1)]
 )

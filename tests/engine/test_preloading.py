@@ -82,16 +82,17 @@ def test_the_built_in_stages_load_ahead_without_a_thread_or_sympy():
     """) == ["True", "False", "1"]
 
 
-def test_a_stage_that_has_started_is_loaded_after_the_later_ones():
+def test_a_stage_whose_turn_has_come_is_loaded_at_once_and_the_others_later():
     assert run_python("""if True:
         import sys
         from htpforge.engine.execute.ahead import Ahead
         ahead = Ahead(stages := ["htpforge.stages.paddle_to_onnx", "htpforge.stages.samples"])
-        ahead.put_off(stages[0])
+        ahead.finish(stages[1])
+        print(*(name in sys.modules for name in ("htpforge.samples.collect", "onnxruntime", stages[0])))
         while ahead.step():
             pass
         print(*(name.rpartition(".")[2] for name in sys.modules if name in stages))
-    """) == ["samples", "paddle_to_onnx"]
+    """) == ["True", "False", "False", "samples", "paddle_to_onnx"]
 
 
 def test_code_that_was_loaded_ahead_is_dropped_once_a_file_of_it_changes(tmp_path):

@@ -1,5 +1,6 @@
 """Hashing, the store, quoting and keys, without a build around them."""
 
+import hashlib
 import json
 import shutil
 import subprocess
@@ -47,6 +48,15 @@ def test_content_comes_back_as_it_went_in_and_only_equal_content_has_one_ref(tmp
     assert (ref == hasher.snapshot(str(folder / "other")).ref) == (one == other)
     store.copy_out(ref, folder / "copy")
     assert read(folder / "copy") == one
+
+
+def test_large_and_small_outputs_each_get_their_own_hash(tmp_path):
+    tree = {"a": b"a" * 2**21, "b": b"b", "c": b"c" * 2**20, "d": b"a" * 2**21}
+    write(tmp_path / "scratch", {"folder": tree, "file": b"e" * 2**20})
+    store = Store(tmp_path / "store")
+    refs = store.take(tmp_path / "scratch", {"one": "folder", "other": "file"})
+    assert store.listing(refs["one"]) == {name: hashlib.sha256(tree[name]).hexdigest() for name in tree}
+    assert store.blob_path(refs["other"]).read_bytes() == b"e" * 2**20
 
 
 def test_the_executable_bit_is_kept(tmp_path):

@@ -93,3 +93,9 @@ def test_unloading_frees_a_mapped_array_and_keeps_its_values():
     before = resident_kb()
     arrays.unload_maps()
     assert before - resident_kb() > 2**14 and values.min() == 3
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**18, 2**20 + 1])
+def test_a_file_that_is_written_in_pieces_is_whole(tmp_path, size):
+    arrays.write_file(tmp_path / "file", data := np.random.default_rng(0).bytes(size))
+    assert (tmp_path / "file").read_bytes() == data

@@ -60,6 +60,7 @@ def test_each_channel_of_the_weights_uses_its_whole_range():
     [
         ("Conv<strides = [2,1], dilations = [1,2], pads = [1,2,0,1]>", [2, 3, 7, 6], [4, 3, 3, 2]),
         ("Conv<group = 2, pads = [1,1]>", [1, 4, 9], [6, 2, 3]),
+        ("Conv<group = 2, strides = [2,1]>", [1, 4, 5, 4], [6, 2, 3, 2]),
         (
             "ConvTranspose<strides = [2,3], pads = [1,0,0,1], output_padding = [1,0]>",
             [1, 3, 4, 3],
@@ -80,6 +81,10 @@ def test_matrices_times_columns_is_what_onnx_runtime_computes(op, source, weight
     (y,) = run(layer_model, [{"x": x}])
     np.testing.assert_allclose(matrices @ layer.columns(x, positions), layer.results(y, positions), atol=1e-5)
     np.testing.assert_array_equal(layer.weights(matrices), net.constants["w"])
+    means = noise(source[layer.channel_axis], seed=2)
+    flat = np.moveaxis(np.moveaxis(np.ones_like(x), layer.channel_axis, -1) * means, -1, layer.channel_axis)
+    expected = layer.columns(flat, positions).mean(2, keepdims=True)
+    np.testing.assert_allclose(layer.mean_column(means), expected, atol=1e-6)
 
 
 def test_compensated_rounding_beats_the_nearest_on_correlated_inputs():

@@ -23,20 +23,23 @@ class Ahead:
             if sys.platform == "linux"
         }
 
-    def put_off(self, stage: str) -> None:
-        """It has started, so the later ones need their code sooner."""
-        if stage in self._pending:
-            self._pending[stage] = self._pending.pop(stage)
+    def finish(self, stage: str) -> None:
+        """Its turn has come. Its fork would import the rest more slowly, with a stop at each file."""
+        for module in self._pending.pop(stage, ()):
+            if module not in FOR_MODELS:
+                self._import(module)
 
     def step(self) -> bool:
         """Import one more module. False if none was left."""
         module = next((module for modules in self._pending.values() for module in modules), None)
-        if module is None:
-            return False
+        if module is not None:
+            self._import(module)
+        return module is not None
+
+    def _import(self, module: str) -> None:
         before = set(sys.modules)
         preload(module)
         self._own |= {name for name in sys.modules.keys() - before if name.startswith("htpforge.")}
-        return True
 
     def check(self, files: Iterable[str]) -> None:
         """Before a fork that runs these."""

@@ -86,8 +86,8 @@ def run_stage(job: Job, outputs: dict[str, str], send: Callable[..., None]) -> i
             send(error=["", f"the stage raised {describe_crash(error, root)}.", ""], crashed=True)
             traceback.print_exc()
     finally:
-        if job["uses"] not in built_in_types():
-            gc.collect()  # The process ends abruptly: a file that was left open must be flushed first.
+        if job["functions"] or job["uses"] not in built_in_types():
+            gc.collect()  # The process ends abruptly: a file that a user left open must be flushed first.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

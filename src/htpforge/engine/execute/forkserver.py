@@ -88,7 +88,7 @@ class _Server:
             from htpforge.pipeline.stage_types import built_in_types
 
             is_built_in = order["job"]["uses"] in built_in_types()
-            self.ahead.put_off(f"htpforge.stages.{order['job']['uses']}")
+            self.ahead.finish(f"htpforge.stages.{order['job']['uses']}")
             self.ahead.check(file for code in order["job"]["code"] for file in code["files"].values())
         gc.freeze()
         if pid := self.tracer.fork(order["scope"]) if self.tracer else os.fork():
