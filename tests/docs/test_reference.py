@@ -1,8 +1,8 @@
 import difflib
 import runpy
 
+from htpforge.pipeline.stage_types import built_in_types
 from htpforge.schemas import load
-from htpforge.starter.editor_schema import built_in_types
 from support import REPO
 
 

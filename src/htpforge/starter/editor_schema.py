@@ -1,21 +1,17 @@
 """One self-contained schema for editors: the pipeline's, with the options of each built-in stage type."""
 
-from pathlib import Path
 from typing import Any
 
 from htpforge import schemas
+from htpforge.pipeline.stage_types import built_in_types
 
 _SUBSTITUTION = {"type": "string", "pattern": r"\$\{"}
-
-
-def built_in_types() -> list[str]:
-    return sorted(file.stem for file in Path(schemas.__file__).with_name("stages").glob("*.json"))
 
 
 def editor_schema() -> dict[str, Any]:
     schema = schemas.load("pipeline")
     stage = schema["$defs"]["stage"]
-    stage["properties"]["uses"]["examples"] = built_in_types()
+    stage["properties"]["uses"]["examples"] = list(built_in_types())
     stage["allOf"] = []
     for name in built_in_types():
         options = schemas.load(f"stages/{name}")

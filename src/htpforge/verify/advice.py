@@ -156,7 +156,8 @@ def _simulated_changes(
         drop = f", {graph['task']['gated']} worse by {figures.drop:.4f}" if evaluation else ""
         return f"{figures.sqnr_db:.1f} dB{drop}"
 
-    start = f"Simulated on {len(samples)} calibration samples, this build gives {words(now)}."
+    count = f"{len(samples)} calibration sample{'s' * (len(samples) > 1)}"
+    start = f"Simulated on {count}, this build gives {words(now)}."
     if not helpful:
         yield f"{start} No change to calibrate helped{f' ({len(tried)} were tried)' * bool(tried)}."
         return

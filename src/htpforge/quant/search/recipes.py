@@ -228,7 +228,8 @@ class Calibrator:
         listed = "; ".join(f"{name}: {score:.1f} dB" for name, score in scores.items())
         if is_wary and best != usual and leads_by_one_sample(found[best], found[usual]):
             best, listed = usual, f"{listed}, but one sample makes that lead"
-        print(f"Simulated on {len(samples)} calibration samples. {listed}. Taking: {best}.")
+        count = f"{len(samples)} calibration sample{'s' * (len(samples) > 1)}"
+        print(f"Simulated on {count}. {listed}. Taking: {best}.")
         return best
 
 
