@@ -122,9 +122,8 @@ class CodeFinder:
         paths = [(folder / relative, label + relative) for relative in (f"{part}/__init__.py", f"{part}.py")]
         for path, _ in () if label.startswith("htpforge/") else paths:
             self.watch(path)
-        return [each for each in paths if each[0].is_file()], inner if (
-            inner := folder / part
-        ).is_dir() else None
+        inner = folder / part
+        return [each for each in paths if each[0].is_file()], inner if inner.is_dir() else None
 
     def _installed(self, name: str, follow: bool) -> Iterator[tuple[Path, str]]:
         """The files of a module on sys.path. A package in site-packages has a version instead."""

@@ -36,11 +36,6 @@ class Ahead:
             self._import(module)
         return module is not None
 
-    def _import(self, module: str) -> None:
-        before = set(sys.modules)
-        preload(module)
-        self._own |= {name for name in sys.modules.keys() - before if name.startswith("htpforge.")}
-
     def check(self, files: Iterable[str]) -> None:
         """Before a fork that runs these."""
         if self._own and any(signature(file) != self._signatures.get(file) for file in files):
@@ -49,6 +44,11 @@ class Ahead:
                 sys.modules.pop(name, None)
                 getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
             self._own, self._pending = set(), {}
+
+    def _import(self, module: str) -> None:
+        before = set(sys.modules)
+        preload(module)
+        self._own |= {name for name in sys.modules.keys() - before if name.startswith("htpforge.")}
 
     def _imports(self, stage: str, libraries: Sequence[str]) -> Iterator[str]:
         if not self._signatures:
