@@ -51,18 +51,16 @@ def compare(
     """
     names = _checkpoints(source, result)
     usual, differences = make_feed(result, flags, 0, tame=False), []
-    first: list[Callable[[], Feed]] = [
-        partial(_run_source, source, names, usual),
-        partial(_run_result, result, names, usual),
-    ]
+    usual_source: Callable[[], Feed] = partial(_run_source, source, names, usual)
+    usual_result: Callable[[], Feed] = partial(_run_result, result, names, usual)
     if is_small(result):  # Each run holds a copy of the weights, so only a small model has two at once.
         with ThreadPoolExecutor(2) as pool:
-            first = [pool.submit(run).result for run in first]
-    tame, expected = _first_run(first[0], source, result, names, flags)
+            usual_source, usual_result = pool.submit(usual_source).result, pool.submit(usual_result).result
+    tame, expected = _first_run(usual_source, source, result, names, flags)
     for trial in range(_TRIALS):
         feed = make_feed(result, flags, trial, tame) if trial or tame else usual
         expected = expected if trial == 0 else _run_source(source, names, feed)
-        actual = _run_result(result, names, feed) if trial or tame else first[1]()
+        actual = _run_result(result, names, feed) if trial or tame else usual_result()
         errors = _errors(expected, actual)
         if max(errors.values()) <= _TOLERANCE:
             return None

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from htpforge.api import Artifact, Context, OptionError
-from htpforge.engine.execute.job import EVIDENCE, Given, Job
+from htpforge.engine.execute.job import EVIDENCE, Given, Job, is_all_built_in
 from htpforge.errors import BuildWarning, UserError
 from htpforge.pipeline.model import dotted, option_at, with_option
-from htpforge.pipeline.stage_types import built_in_types, describe_crash, load_function, load_stage_type
+from htpforge.pipeline.stage_types import describe_crash, load_function, load_stage_type
 
 _PROGRESS_INTERVAL = 0.1
 
@@ -86,7 +86,7 @@ def run_stage(job: Job, outputs: dict[str, str], send: Callable[..., None]) -> i
             send(error=["", f"the stage raised {describe_crash(error, root)}.", ""], crashed=True)
             traceback.print_exc()
     finally:
-        if job["functions"] or job["uses"] not in built_in_types():
+        if not is_all_built_in(job):
             gc.collect()  # The process ends abruptly: a file that a user left open must be flushed first.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):

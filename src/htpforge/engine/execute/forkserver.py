@@ -153,8 +153,12 @@ class _Server:
                 return None
             if deadline is not None and time.monotonic() >= deadline and not ready:
                 return {"exit": None}
-            if not ready and not self.ahead.step() and (is_busy := bool(chores)):
+            if ready or self.ahead.step():
+                continue
+            if chores:
                 preload(chores.pop(0))
+            else:
+                is_busy = False
 
     def prepare(self, stages: list[str]) -> None:
         """Import what these modules of built-in stages need, until the first order comes."""

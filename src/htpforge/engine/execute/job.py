@@ -6,6 +6,7 @@ from htpforge.api import MEASUREMENT
 from htpforge.engine.keys.task_key import TaskKey, TaskKeys
 from htpforge.engine.store.artifacts import WORK
 from htpforge.pipeline.model import Code, Link, Piece, Pointer, with_option
+from htpforge.pipeline.stage_types import built_in_types
 
 JOB_VERSION = 1
 EVIDENCE = ".evidence"
@@ -101,3 +102,8 @@ def make_job(key: TaskKey, keys: TaskKeys) -> Job:
         "timeout": task.timeout,
         "step": "measure" if key.measures else "judge" if key.measurement else "",
     }
+
+
+def is_all_built_in(job: Job) -> bool:
+    """Whether it runs no code of a user's. Then it declares all that it reads, and closes what it opens."""
+    return job["uses"] in built_in_types() and not job["functions"]

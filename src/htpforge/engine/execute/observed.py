@@ -8,14 +8,13 @@ import htpforge
 import htpforge.schemas
 import htpforge.stages
 from htpforge.engine.execute.accesses import Scope
-from htpforge.engine.execute.job import Job
+from htpforge.engine.execute.job import Job, is_all_built_in
 from htpforge.engine.keys.reads import CHANGING, UNOBSERVED, ReadChecker
 from htpforge.engine.store.artifacts import WORK
 from htpforge.engine.store.store import Reads
 from htpforge.errors import some
 from htpforge.pipeline.files import signature
 from htpforge.pipeline.model import ARTIFACTS, folder_of
-from htpforge.pipeline.stage_types import built_in_types
 
 NOT_OBSERVED = (
     "the files that stages read cannot all be observed here, so an edit to a script or an undeclared file "
@@ -44,8 +43,7 @@ def _is_untouched(path: str, stamp: str) -> bool:
 def reads_of(seen: dict[str, Any], job: Job, checker: ReadChecker) -> tuple[Reads, list[str]]:
     """With the warnings about them."""
     if not seen:
-        declares_all = job["uses"] in built_in_types() and not job["functions"]
-        return ({}, []) if declares_all else ({UNOBSERVED: ""}, [NOT_OBSERVED])
+        return ({}, []) if is_all_built_in(job) else ({UNOBSERVED: ""}, [NOT_OBSERVED])
     checker.forget()
     reads = seen["reads"]
     for name, before in seen["amended"].items():
