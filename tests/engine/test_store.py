@@ -1,10 +1,13 @@
 """Hashing, the store, quoting and keys, without a build around them."""
 
+import errno
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 import tracemalloc
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -13,9 +16,10 @@ from hypothesis import strategies as st
 from htpforge.engine.execute.shell import render
 from htpforge.engine.keys.sources import Sources
 from htpforge.engine.keys.task_key import TaskKeys
-from htpforge.engine.store.content import Hasher, decode_listing
+from htpforge.engine.store.content import Hasher, decode_listing, hash_file
 from htpforge.engine.store.store import NotStoredError, Store
 from htpforge.engine.store.workspace import Memory, Workspace
+from htpforge.pipeline.files import settle
 from htpforge.pipeline.model import Plan, Task
 
 names = st.text("ab 文.", min_size=1, max_size=3).filter(lambda name: name.strip("."))
@@ -48,6 +52,8 @@ def test_content_comes_back_as_it_went_in_and_only_equal_content_has_one_ref(tmp
     assert (ref == hasher.snapshot(str(folder / "other")).ref) == (one == other)
     store.copy_out(ref, folder / "copy")
     assert read(folder / "copy") == one
+    with store.lent({folder / "lent": ref, folder / "again": ref}):
+        assert read(folder / "lent") == read(folder / "again") == one
 
 
 def test_large_and_small_outputs_each_get_their_own_hash(tmp_path):
@@ -65,6 +71,8 @@ def test_the_executable_bit_is_kept(tmp_path):
     store = Store(tmp_path / "store")
     store.copy_out(store.add(tmp_path / "tool"), tmp_path / "copy")
     assert subprocess.check_output([tmp_path / "copy"]) == b"works\n"
+    with store.lent({tmp_path / "lent": store.add(tmp_path / "tool")}):
+        assert subprocess.check_output([tmp_path / "lent"]) == b"works\n"
 
 
 def test_a_damaged_blob_is_a_miss_and_is_replaced_when_it_is_stored_again(tmp_path):
@@ -94,6 +102,55 @@ def test_a_new_blob_that_is_damaged_while_it_is_copied_is_a_miss(tmp_path, monke
     monkeypatch.setattr(shutil, "copyfileobj", copy_damaged)
     with pytest.raises(NotStoredError):
         store.copy_out(ref, tmp_path / "copy")
+
+
+@pytest.fixture
+def stored(tmp_path):
+    (tmp_path / "file").write_text("good")
+    store = Store(tmp_path / "store")
+    return store, store.add(tmp_path / "file")
+
+
+def damage_quietly(blob):
+    """Its size and mtime stay."""
+    settle(before := blob.stat())
+    blob.chmod(0o644)
+    blob.write_text("evil")
+    os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_lent_file_is_the_blob_itself_and_a_run_hashes_it_once(tmp_path, stored):
+    store, ref = Store(stored[0].folder), stored[1]
+    with mock.patch("htpforge.engine.store.store.hash_file", wraps=hash_file) as hashing:
+        for _ in range(3):
+            with store.lent({tmp_path / "lent": ref}):
+                assert (tmp_path / "lent").samefile(store.blob_path(ref))
+    assert hashing.call_count == 1
+    assert store.blob_path(ref).stat().st_nlink == 1
+
+
+def test_a_damaged_or_lost_blob_is_not_lent(tmp_path, stored):
+    store, ref = stored
+    damage_quietly(store.blob_path(ref))
+    for name in ("damaged", "lost"):
+        with pytest.raises(NotStoredError), store.lent({tmp_path / name: ref}):
+            pytest.fail("it was lent")
+        assert not store.has(ref)
+
+
+def test_a_blob_that_is_damaged_while_it_is_lent_is_a_miss(tmp_path, stored):
+    store, ref = stored
+    with pytest.raises(NotStoredError), store.lent({tmp_path / "lent": ref}):
+        damage_quietly(tmp_path / "lent")
+    assert not store.has(ref)
+
+
+def test_a_store_on_another_file_system_lends_copies(tmp_path, stored):
+    store, ref = stored
+    refusal = OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+    with mock.patch("os.link", side_effect=refusal), store.lent({tmp_path / "lent": ref}):
+        assert (tmp_path / "lent").read_text() == "good"
+        assert not (tmp_path / "lent").samefile(store.blob_path(ref))
 
 
 @pytest.mark.parametrize("name", ["../up", "/root", "a/../../up", ""])

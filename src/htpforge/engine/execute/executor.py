@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from htpforge.api import Progress
 from htpforge.engine.execute.client import ForkServer
-from htpforge.engine.execute.job import EVIDENCE, Job
+from htpforge.engine.execute.job import EVIDENCE, Job, is_all_built_in
 from htpforge.engine.execute.observed import NOT_OBSERVED, reads_of, scope_of
 from htpforge.engine.execute.shell import render
 from htpforge.engine.keys.reads import ReadChecker
@@ -99,6 +99,15 @@ class Executor:
             self._idle.append(server)
         return told
 
+    def _inputs(self, job: Job) -> contextlib.AbstractContextManager[None]:
+        """A user's code gets copies, since it may write to them."""
+        staged = {self.root / path: ref for path, ref in job["staged"].items()}
+        if is_all_built_in(job):
+            return self.store.lent(staged)
+        for path, ref in staged.items():
+            self.store.copy_out(ref, path)
+        return contextlib.nullcontext()
+
     def _shell(self, job: Job, outputs: dict[str, str]) -> str:
         def words(piece: dict[str, Any]) -> list[str]:
             if "input" in piece:
@@ -132,11 +141,10 @@ class Executor:
         try:
             for folder in {scratch, log.parent, *(Path(path).parent for path in outputs.values())}:
                 os.makedirs(folder, exist_ok=True)
-            for path, ref in job["staged"].items():
-                self.store.copy_out(ref, self.root / path)
             for code in job["code"]:
                 drop_bytecode(code)
-            told = self._tell(order, progress)
+            with self._inputs(job):
+                told = self._tell(order, progress)
             _check_space(scratch)
             if told.get("exit") and told.get("seen", {}).get("hindered"):  # As sudo and debuggers are.
                 remove(work)

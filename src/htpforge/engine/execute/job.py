@@ -34,7 +34,7 @@ class Job(TypedDict):
     inputs: dict[str, list[Given]]
     outputs: dict[str, str]
     work: str  # The folder that holds all of `staged`.
-    staged: dict[str, str]  # Path -> ref: outputs of other tasks, to be copied there from the store.
+    staged: dict[str, str]  # Path -> ref: outputs of other tasks, to be put there from the store.
     sources: dict[str, str]  # Path -> ref, or `absent`: what is read in place, code and tools included.
     needed: list[str]  # The folders in artifacts/ whose files are in the key.
     known_as: dict[str, str]  # Path -> what to call it in a message.
@@ -47,8 +47,8 @@ class Job(TypedDict):
 
 
 def make_job(key: TaskKey, keys: TaskKeys) -> Job:
-    """Outputs of other tasks are copied to a folder named after the key. So a stage cannot damage them, and
-    a command that writes out an input's path gives the same bytes wherever and whenever it runs."""
+    """Outputs of other tasks are put in a folder named after the key. So a command that writes out an
+    input's path gives the same bytes wherever and whenever it runs."""
     task, plan, workspace = key.task, keys.plan, keys.sources.workspace
     work = f"{WORK}/{key.digest[:16]}"
     staged: dict[str, str] = {}
@@ -105,5 +105,5 @@ def make_job(key: TaskKey, keys: TaskKeys) -> Job:
 
 
 def is_all_built_in(job: Job) -> bool:
-    """Whether it runs no code of a user's. Then it declares all that it reads, and closes what it opens."""
+    """Then it declares all that it reads, writes to no input, and closes what it opens."""
     return job["uses"] in built_in_types() and not job["functions"]

@@ -1,8 +1,8 @@
 """The content-addressed store: blobs by their sha256, and records that give a key's outputs.
 
 Everything appears by a rename, blobs before the record that names them, and every read is checked: against
-the blob's stamp if this run made it, or else against its hash. So the store needs no repair after a crash,
-and whatever is lost or damaged is only a miss.
+the blob's stamp if this run has hashed it, or else against its hash. So the store needs no repair after a
+crash, and whatever is lost or damaged is only a miss.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from htpforge.engine.store.content import (
     sha256_of,
 )
 from htpforge.engine.store.locks import lock_on, named_lock
-from htpforge.pipeline.files import read_json, stamp, write_json
+from htpforge.pipeline.files import read_json, signature, stamp, write_json
 
 RECORD_VERSION = 1
 
@@ -111,6 +111,17 @@ def _copy(source: BinaryIO, target: BinaryIO) -> str:
     return digest.hexdigest()
 
 
+def _lay_out(listing: Listing, target: Path) -> Iterator[tuple[Path, str]]:
+    """Make its folders, and give each file's path and ref."""
+    (target.parent if "" in listing else target).mkdir(parents=True, exist_ok=True)
+    for name, ref in listing.items():
+        path = target / name
+        if ref == EMPTY_FOLDER or "/" in name:
+            (path if ref == EMPTY_FOLDER else path.parent).mkdir(parents=True, exist_ok=True)
+        if ref != EMPTY_FOLDER:
+            yield path, ref
+
+
 def _step_back(path: str | Path) -> None:
     """With its time a step back, even an edit within this clock tick changes a new file's stamp."""
     written = os.stat(path)
@@ -124,7 +135,7 @@ class Store:
         self.linked: set[int] = set()  # The inodes that an output was a hard link to.
         self._scratch = folder / "tmp" / os.urandom(8).hex()
         self._serial = itertools.count()
-        self._made: dict[str, str] = {}  # The sha256 of each blob that this run made -> its stamp.
+        self._sound: dict[str, str] = {}  # The sha256 of each blob that this run made or lent -> its stamp.
 
     def blob_path(self, sha256: str) -> Path:
         return self.folder.joinpath("blobs", sha256[:2], sha256)
@@ -174,7 +185,7 @@ class Store:
             os.utime(f"{self.folder}/records/{key[:2]}/{key}.json")  # A Path would cost more than the call.
 
     def open_blob(self, sha256: str) -> BinaryIO:
-        """Every read of a blob comes through here. The reader checks the hash."""
+        """The reader checks the hash."""
         try:
             return open(self.blob_path(sha256), "rb", buffering=0)
         except FileNotFoundError:
@@ -209,23 +220,61 @@ class Store:
     def copy_out(self, ref: str, target: Path) -> Listing:
         """Write a file or a folder at a new path. It shares nothing with the store, so it may be edited."""
         listing = self.listing(ref)
-        (target.parent if "" in listing else target).mkdir(parents=True, exist_ok=True)
-        for name, inner in listing.items():
-            path = target / name
-            if inner == EMPTY_FOLDER or "/" in name:
-                (path if inner == EMPTY_FOLDER else path.parent).mkdir(parents=True, exist_ok=True)
-            if inner == EMPTY_FOLDER:
-                continue
-            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if inner.endswith("*") else 0o666
-            with self.open_blob(sha256_of(inner)) as blob, open(os.open(path, flags, mode), "wb") as file:
-                self._copy_blob(sha256_of(inner), blob, file)
-            _step_back(path)
+        for path, inner in _lay_out(listing, target):
+            self._copy_file(inner, path)
         return listing
 
+    @contextlib.contextmanager
+    def lent(self, refs: Mapping[Path, str]) -> Iterator[None]:
+        """As `copy_out`, for a block that only reads: where it can be, a file is a hard link to its blob.
+
+        Raises NotStoredError at either end if one is damaged.
+        """
+        links = {}
+        for target, ref in refs.items():
+            for path, inner in _lay_out(self.listing(ref), target):
+                if not inner.endswith("*") and self._link(inner, path):
+                    self._confirm(inner, path)
+                    links[path] = inner
+                else:
+                    self._copy_file(inner, path)
+        yield
+        for path, sha256 in links.items():
+            self._confirm(sha256, path)
+            with self._relinking(sha256):
+                path.unlink()
+
+    def _link(self, sha256: str, path: Path) -> bool:
+        """False on another file system, and for a blob that is lost or another user's."""
+        with contextlib.suppress(OSError), self._relinking(sha256):
+            os.link(self.blob_path(sha256), path)
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _relinking(self, sha256: str) -> Iterator[None]:
+        """A hard link moves the end of a blob's stamp, though nothing was written."""
+        before = signature(self.blob_path(sha256)) or ""
+        yield
+        after = signature(self.blob_path(sha256)) or ""
+        if self._sound.get(sha256) == before and before.split()[:3] == after.split()[:3]:
+            self._sound[sha256] = after
+
+    def _confirm(self, sha256: str, link: Path) -> None:
+        if (now := stamp(os.stat(link))) != self._sound.get(sha256):
+            self._check(sha256, hash_file(link))
+            self._sound[sha256] = now
+
+    def _copy_file(self, ref: str, path: Path) -> None:
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if ref.endswith("*") else 0o666
+        with self.open_blob(sha256_of(ref)) as blob, open(os.open(path, flags, mode), "wb") as file:
+            self._copy_blob(sha256_of(ref), blob, file)
+        _step_back(path)
+
     def _copy_blob(self, sha256: str, blob: BinaryIO, file: BinaryIO) -> None:
-        if (made := self._made.get(sha256)) == stamp(os.fstat(blob.fileno())):
+        if (sound := self._sound.get(sha256)) == stamp(os.fstat(blob.fileno())):
             shutil.copyfileobj(blob, file, _CHUNK)
-            if made == stamp(os.fstat(blob.fileno())):
+            if sound == stamp(os.fstat(blob.fileno())):
                 return
             blob.seek(0)
             file.truncate(file.seek(0))
@@ -241,7 +290,7 @@ class Store:
         os.chmod(file, 0o444)
         _step_back(file)
         os.replace(file, blob)
-        self._made[sha256] = stamp(os.stat(blob))
+        self._sound[sha256] = stamp(os.stat(blob))
 
     def add_stream(self, source: BinaryIO) -> str:
         """Store bytes, and give their sha256."""
