@@ -1,8 +1,10 @@
+import hashlib
 import json
 import re
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +17,14 @@ from hypothesis import strategies as st
 from htpforge import Artifact, UserError
 from htpforge.graph.simplify import simplify
 from htpforge.model.io import load
+from htpforge.qnn.compile.binary import build_binary
 from htpforge.qnn.compile.compiler import compile_graphs
 from htpforge.qnn.formats.files import read_graph
+from htpforge.qnn.formats.net import graph_name_in
 from htpforge.qnn.formats.weights import identifiers
 from htpforge.qnn.graph import DataType, Role, Scalar
 from htpforge.qnn.lowering import lower
+from htpforge.qnn.socs import Target
 from htpforge.quant.calibrate import calibrate
 from htpforge.runtime import cpu_session
 from support.models import onnx_model
@@ -42,6 +47,22 @@ def test_a_graph_read_back_compiles_to_the_same_bytes(tmp_path):
     assert again.nodes[0].origin == "Conv 'stem/conv'"
     assert again.inputs[0].source == graph.inputs[0].source
     assert compile_graphs([again], soc="SM8650") == compile_graphs([graph], soc="SM8650")
+
+
+@pytest.mark.parametrize(("name", "is_in_head"), [("model", True), ("ar1_cl8.v-2", True), ("模型", False)])
+def test_a_graph_that_is_created_while_its_files_are_read_has_the_same_bytes(tmp_path, name, is_in_head):
+    graph = replace(conv_graph()[0], name=name)
+    info = compile_files(tmp_path, graph)
+    assert graph_name_in(tmp_path / "codegen/model_net.json") == (name if is_in_head else None)
+    assert info["sha256"] == hashlib.sha256(compile_graphs([graph], soc=info["soc"])).hexdigest()
+
+
+def test_a_chip_that_the_libraries_do_not_know_is_named(tmp_path):
+    artifacts, target = [Artifact(write_files(conv_graph()[0], tmp_path))], Target.of("SM8650")
+    target = replace(target, soc=replace(target.soc, id=9999))
+    with pytest.raises(UserError, match="cannot compile for SM8650") as caught:
+        build_binary(artifacts, {"backend": "native", "time_limit": 60}, target)
+    assert "upgrade onnxruntime-qnn" in caught.value.fix
 
 
 names = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=120)

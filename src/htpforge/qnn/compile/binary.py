@@ -9,15 +9,16 @@ from pathlib import Path
 
 from htpforge.api import Artifact, OptionError, Options, Progress
 from htpforge.errors import UserError
-from htpforge.qnn.compile.compiler import compile_in
+from htpforge.qnn.compile.compiler import compile_in, plain_target
 from htpforge.qnn.compile.context import Info, attach_sources, confirm_target, describe_binary, sources_of
 from htpforge.qnn.compile.ort_backend import compile_with_ort
 from htpforge.qnn.compile.search import ranked
 from htpforge.qnn.compile.target import check_release, targets_of, weights_beside
 from htpforge.qnn.formats.files import read_further, read_graph
+from htpforge.qnn.formats.net import graph_name_in
 from htpforge.qnn.formats.weights import identifiers
 from htpforge.qnn.graph import Graph, Source
-from htpforge.qnn.sdk.process import Worker
+from htpforge.qnn.sdk.process import Worker, fresh_worker
 from htpforge.qnn.socs import Target
 
 
@@ -44,8 +45,8 @@ def build_binary(artifacts: Sequence[Artifact], options: Options, target: Target
     """`artifacts` are QNN graphs, or QDQ models for `ort`. The info's graphs are in their order."""
     sources: Mapping[str, Mapping[str, Source | None]]
     is_ort = options["backend"] == "ort"
-    with Worker(options.get("sdk")) as worker, ThreadPoolExecutor(1) as aside:
-        release = aside.submit(worker.release)  # The libraries load while the graphs are read.
+    with fresh_worker(options.get("sdk")) as worker, ThreadPoolExecutor(1) as aside:
+        release = aside.submit(_begin, worker, None if is_ort else _first_name(artifacts), target)
         owned = [] if is_ort else _graphs(artifacts)
         graphs, owners = [graph for graph, _ in owned], [owner for _, owner in owned] or artifacts
         check_release(options, release.result())
@@ -76,13 +77,34 @@ def _only(models: Sequence[Artifact]) -> Path:
     return models[0].path
 
 
+def _begin(worker: Worker, first_graph: str | None, target: Target) -> str:
+    """What a worker can do while the graphs are read. Gives its release."""
+    release = worker.release()
+    if first_graph:
+        worker.call("begin", first_graph, plain_target(target))
+    return release
+
+
+def _net(artifact: Artifact) -> Path:
+    return artifact.files.get("net", artifact.path)
+
+
+def _suffixes(artifacts: Sequence[Artifact]) -> list[str]:
+    """They tell the graphs of gathered ones apart: `_320` for the variant 320."""
+    found = identifiers(f"_{artifact.variant}" for artifact in artifacts if artifact.variant)
+    return [found.get(f"_{artifact.variant}", "") for artifact in artifacts]
+
+
+def _first_name(artifacts: Sequence[Artifact]) -> str | None:
+    name = graph_name_in(_net(artifacts[0])) if artifacts else None
+    return name and name + _suffixes(artifacts)[0]
+
+
 def _graphs(artifacts: Sequence[Artifact]) -> list[tuple[Graph, Artifact]]:
-    """A suffix tells gathered ones apart: `_320` for the variant 320."""
-    suffixes, graphs = identifiers(f"_{artifact.variant}" for artifact in artifacts if artifact.variant), []
-    for artifact in artifacts:
-        net = artifact.files.get("net", artifact.path)
+    graphs = []
+    for artifact, suffix in zip(artifacts, _suffixes(artifacts), strict=True):
+        net = _net(artifact)
         found = [read_graph(net, artifact.files.get("weights") or weights_beside(net))]
         found += read_further(artifact.files["more"]) if "more" in artifact.files else []
-        suffix = suffixes.get(f"_{artifact.variant}", "")
         graphs += [(replace(graph, name=graph.name + suffix), artifact) for graph in found]
     return graphs

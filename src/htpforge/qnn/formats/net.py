@@ -8,6 +8,7 @@ are read too.
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ _CONVERTER_TYPES = {
     "PoolAvg2d": "Pool",
     "PoolMax2d": "Pool",
 }
+_GRAPH_NAME = re.compile(rb'\n  "htpforge": {"version": \d+, "graph_name": "([\w.-]+)"}')
+_HEAD_BYTES = 1 << 13
 _TYPE_PARAMS = ("pool_type", "neuron_type", "eltwise_type")
 _AXIS_FORMATS = {
     (0, 2, 1): ("NFC", "NCF"),
@@ -68,6 +71,13 @@ def _in_ascii(value: Any) -> bytes:
     """orjson is far quicker with a scale for each channel, but it cannot escape a name."""
     text = orjson.dumps(value)
     return text if text.isascii() else json.dumps(value).encode()
+
+
+def graph_name_in(path: Path) -> str | None:
+    """From the head of a file that `net_json` wrote, long before `read_net` could tell."""
+    with open(path, "rb") as file:
+        found = _GRAPH_NAME.search(file.read(_HEAD_BYTES))
+    return found[1].decode() if found else None
 
 
 def read_net(path: Path) -> tuple[Graph, dict[str, str]]:

@@ -3,6 +3,7 @@
 Graphs arrive as plain data (see `compiler.py`), so that the worker never imports numpy.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -13,6 +14,7 @@ from typing import Any
 from htpforge.qnn.sdk import capi
 
 Plain = dict[str, Any]
+_Begun = tuple[str, Plain, c_void_p, c_void_p, c_void_p]  # With the backend, the context and the graph.
 _MEMORY = (
     "constant_bytes",
     "op_bytes",
@@ -35,12 +37,19 @@ class Library:
         self.subject: Plain = {}
         self.messages: list[str] = []
         self._alive: list[Any] = []  # The library keeps pointers to what it is given.
+        self._begun: _Begun | None = None
         self._loaded: dict[str, tuple[c_void_p, capi.GraphInfo]] = {}
 
     def build_id(self) -> str:
         found = c_char_p()
         self._call("backendGetBuildId", byref(found))
         return _text(found.value)
+
+    def begin(self, name: str, target: Plain) -> None:
+        """Create the first graph of the next `compile`, which is slow. That call reports any refusal."""
+        with contextlib.suppress(CallError):
+            self._begun = self._begin(name, target)
+        self.subject = {}
 
     def compile(self, graphs: list[Plain], target: Plain) -> bytes:
         context = self._finalize(graphs, target, profiled=False)[0]
@@ -92,23 +101,33 @@ class Library:
 
     def _finalize(self, graphs: list[Plain], target: Plain, *, profiled: bool) -> tuple[c_void_p, list[Any]]:
         """The context, and each graph's profile."""
-        backend, device = self._open([capi.soc_setting(target["soc_id"])])
-        sharing = [capi.weight_sharing_setting()] if target["share_weights"] else []
-        context, profiles = self._create("contextCreate", backend, device, self._configs(sharing)), []
+        begun, self._begun = self._begun, None
+        if begun is None or begun[:2] != (graphs[0]["name"], target):
+            begun = self._begin(graphs[0]["name"], target)
+        (backend, context, first), profiles = begun[2:], []
         for graph in graphs:
-            self.subject = {"graph": graph["name"]}
-            settings = [
-                capi.optimization_setting(target["optimization"]),
-                capi.vtcm_setting(target["vtcm_mb"]),
-            ]
-            settings.append(capi.threads_setting(target["threads"]))
-            handle = self._create("graphCreate", context, graph["name"].encode(), self._configs(settings))
+            handle = first if graph is graphs[0] else self._add_graph(context, graph["name"], target)
             self._compose(backend, handle, graph)
             self.subject = {"graph": graph["name"]}
             profiles.append(self._create("profileCreate", backend, capi.BASIC_PROFILE) if profiled else None)
             self._call("graphFinalize", handle, profiles[-1], None)
         self.subject = {}
         return context, profiles
+
+    def _begin(self, name: str, target: Plain) -> _Begun:
+        backend, device = self._open([capi.soc_setting(target["soc_id"])])
+        sharing = [capi.weight_sharing_setting()] if target["share_weights"] else []
+        context = self._create("contextCreate", backend, device, self._configs(sharing))
+        return name, target, backend, context, self._add_graph(context, name, target)
+
+    def _add_graph(self, context: c_void_p, name: str, target: Plain) -> c_void_p:
+        self.subject = {"graph": name}
+        settings = [
+            capi.optimization_setting(target["optimization"]),
+            capi.vtcm_setting(target["vtcm_mb"]),
+            capi.threads_setting(target["threads"]),
+        ]
+        return self._create("graphCreate", context, name.encode(), self._configs(settings))
 
     def _events(self, function: str, parent: Any) -> dict[int, int]:
         ids, count, found = POINTER(c_uint64)(), c_uint32(), dict[int, int]()

@@ -19,6 +19,7 @@ from htpforge.errors import UserError
 from htpforge.qnn.sdk import capi, library, worker
 
 CRASH = "crash"
+_DOING = {"build_id": "starting", "begin": "compiling", "compile": "compiling", "execute": "running a graph"}
 _LOADER_SETTINGS = ("LD_", "QEMU_")  # Any other variable would only move what the compiler allocates.
 # An empty stand-in for the top package, whose API the worker would take longer to import than its own code.
 _START = """import sys
@@ -49,6 +50,7 @@ class Worker:
 
     def __init__(self, sdk: str | Path | None = None, *, compiles: bool = True) -> None:
         self.folder = library.find_libraries(sdk)
+        self._release = ""
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # -S spares the start-up of site-packages. The libraries look for settings in the working directory.
@@ -70,7 +72,8 @@ class Worker:
 
     def release(self) -> str:
         """The libraries' QNN version, such as `2.51.0`."""
-        return library.release_of(self.call("build_id"))
+        self._release = self._release or library.release_of(self.call("build_id"))
+        return self._release
 
     def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any:
         """Raises TimeoutError if no reply has begun after `limit` seconds."""
@@ -113,16 +116,29 @@ class Worker:
         code = self._process.wait()
         self._log.seek(0)
         last = reasons_in(self._log.read().decode(errors="replace").splitlines()[-6:])
-        doing = {"compile": "compiling", "execute": "running a graph", "build_id": "starting"}
-        message = (
-            f"The QNN library crashed ({describe_exit(code)}) while {doing.get(method, 'loading a binary')}."
-        )
+        doing = _DOING.get(method, "loading a binary")
+        message = f"The QNN library crashed ({describe_exit(code)}) while {doing}."
         message += f" Its last words:\n{last}" if last else ""
         if code == -signal.SIGKILL:
             return UserError(message, "It was killed, perhaps for want of memory. Run fewer tasks at once.")
         error = LibraryError(message, "Check that the files are whole, or try another QNN version.")
         error.function, error.reasons = CRASH, message
         return error
+
+
+_started_ahead: list[Worker] = []
+
+
+def start_ahead() -> None:
+    """Load the wheel's libraries in a worker, which `fresh_worker` then gives."""
+    early = Worker()
+    early.release()
+    _started_ahead.append(early)
+
+
+def fresh_worker(sdk: str | Path | None) -> Worker:
+    """One that was asked for its release at most."""
+    return _started_ahead.pop() if _started_ahead and sdk is None else Worker(sdk)
 
 
 def library_environment(folder: Path, *, compiles: bool = True) -> dict[str, str]:
