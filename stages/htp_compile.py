@@ -8,6 +8,13 @@ from htpforge.qnn.socs import Target, check_sharing, find_soc
 from htpforge.schemas import load
 
 
+def warm_up() -> None:
+    """The engine may call this in the stage's process, before its turn."""
+    from htpforge.qnn.sdk.process import start_ahead
+
+    start_ahead()
+
+
 @stage(
     inputs={
         "graph": Input(

@@ -7,7 +7,10 @@ from htpforge.engine.execute import tracer
 
 follower = tracer.Tracer()
 tracer.prctl = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # The first thing that a child does.
-os.waitpid(follower.fork({"root": "/", "declared": [], "ignored": [], "search": None, "command": ""}), 0)
+follower.expect({"root": "/", "declared": [], "ignored": [], "search": None, "command": ""})
+if (child := os.fork()) == 0:
+    follower.join()
+os.waitpid(child, 0)
 print(follower.report())
 """
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from htpforge.engine.execute.preload import FOR_MODELS, preload
@@ -15,6 +16,8 @@ class Ahead:
     """A stage must run the files that its key has hashed. So all this is dropped if one has since changed."""
 
     def __init__(self, stages: Sequence[str]) -> None:
+        self.was_dropped = False
+        self._next = dict(pairwise(stages))
         self._signatures: dict[str, str | None] = {}
         self._own: set[str] = set()
         self._pending = {
@@ -43,7 +46,12 @@ class Ahead:
                 parent, _, last = name.rpartition(".")
                 sys.modules.pop(name, None)
                 getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
-            self._own, self._pending = set(), {}
+            self._own, self._pending, self.was_dropped = set(), {}, True
+
+    def to_warm_up(self, after: str) -> str | None:
+        """The stage that is likely to come next, if its module has a `warm_up`."""
+        stage = self._next.get(after, "")
+        return stage if not self.was_dropped and hasattr(sys.modules.get(stage), "warm_up") else None
 
     def _import(self, module: str) -> None:
         before = set(sys.modules)

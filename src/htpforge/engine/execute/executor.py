@@ -131,7 +131,7 @@ class Executor:
         outputs = {name: str(scratch / file) for name, file in job["outputs"].items()}
         order: dict[str, Any] = {"log": str(log), "env": job["env"], "timeout": job["timeout"]}
         order["libraries"] = [name for code in job["code"] for name in code["libraries"] if job["uses"]]
-        order["scratch"] = [str(scratch), str(work)]
+        order |= {"scratch": [str(scratch), str(work)], "is_ours": is_all_built_in(job)}
         order |= {"job": job, "outputs": outputs} if job["uses"] else {"shell": self._shell(job, outputs)}
         if job["step"] == "judge":
             order |= {"outputs": outputs | {EVIDENCE: str(scratch / EVIDENCE)}, "append": True}

@@ -223,13 +223,14 @@ class Tracer:
         possible = sys.platform == "linux" and os.uname().machine == "x86_64"
         return cls() if possible and os.environ.get(SWITCH) != "off" else None
 
-    def fork(self, scope: Scope) -> int:
-        """As os.fork, with the child followed."""
+    def expect(self, scope: Scope) -> None:
+        """A fork of this process is about to `join`."""
         order = json.dumps(scope).encode() + b"\n"
         while order:
             order = order[os.write(self._orders, order) :]
-        if pid := os.fork():
-            return pid
+
+    def join(self) -> None:
+        """In that fork: from here on it is followed."""
         prctl(_PR_SET_PTRACER, self.pid)
         os.write(self._orders, b"%d\n" % os.getpid())
         if os.read(self._go, 1) == b"1" and (
@@ -239,7 +240,6 @@ class Tracer:
             os.access("", os.F_OK)  # The probe: a call that must be seen.
         for descriptor in (self._orders, self._go, self._reports.fileno()):
             os.close(descriptor)
-        return 0
 
     def report(self) -> dict[str, Any]:
         """Once the child has ended. It is empty if that could not be followed."""
@@ -267,8 +267,9 @@ def _serve(orders: int, go: int, told: int) -> None:
 
 if __name__ == "__main__":
     if tracer := Tracer.start():
-        probe = tracer.fork({"root": "/", "declared": [], "ignored": [], "search": None, "command": ""})
-        if probe == 0:
+        tracer.expect({"root": "/", "declared": [], "ignored": [], "search": None, "command": ""})
+        if (probe := os.fork()) == 0:
+            tracer.join()
             os._exit(0)
         os.waitpid(probe, 0)
         sys.exit(not tracer.report())
