@@ -27,7 +27,7 @@ import standard_route
 
 from htpforge.qnn.compile.estimate import estimate
 from htpforge.qnn.lowering import walk
-from htpforge.qnn.lowering.ops import matmul, pools
+from htpforge.qnn.lowering.ops import matmul, norms, pools
 from htpforge.qnn.socs import Target
 from htpforge.samples.store import read_samples
 
@@ -52,6 +52,8 @@ def write_repo(repo: Path, name: str, precision: str, recipe: str, resnet: Path 
         "codegen": {"uses": "qnn_codegen"},
         "compile": {"uses": "htp_compile", "with": {"soc": "QCS9100", "tune": True}},
         "profile": {"uses": "profile"},
+        "by_ort": {"uses": "htp_compile", "with": {"soc": "QCS9100", "backend": "ort"}},
+        "ort_profile": {"uses": "profile"},
     }
     ocr.write_pipeline(repo, stages)
 
@@ -110,9 +112,11 @@ def peer(name: str, repo: Path, precision: str, resnet: Path | None, pool: Proce
     return min(pool.map(microseconds, [qdq] * len(SETTINGS), *zip(*SETTINGS, strict=True)))
 
 
-def ours(repo: Path) -> float:
-    ocr.run(ocr.doit("profile"), repo)
-    return 1000 * json.loads((repo / "artifacts/profile/profile.json").read_text())["graphs"][0]["latency_ms"]
+def ours(repo: Path, stage: str = "profile") -> float:
+    ocr.run(ocr.doit(stage), repo)
+    return (
+        1000 * json.loads((repo / f"artifacts/{stage}/profile.json").read_text())["graphs"][0]["latency_ms"]
+    )
 
 
 def as_a_pool(g, op, x, axes, format):
@@ -125,10 +129,11 @@ def in_8_bits(g, x, format):
 
 
 def beside_onnx_runtime(repo: Path, pool: ProcessPoolExecutor) -> list[str]:
-    """Our QDQ model at the default settings: our estimate without the rewrites, over the provider's.
+    """Our QDQ model at the default settings: three estimates of ours, each over the provider's.
 
-    Then the same with two of the provider's choices: PoolAvg2d for a global pool, and 8 bits for the second
-    factor of a 16-bit product.
+    The first is the profile stage's with `backend: ort`. The second is of our own lowering, without the
+    rewrites. The third takes three of the provider's choices: PoolAvg2d for a global pool, and 8 bits for the
+    second factor of a 16-bit product and for a LayerNorm of any width.
     """
     qdq = repo / "artifacts/calibrate/model.onnx"
     theirs = pool.submit(microseconds, qdq, 3, 8)
@@ -137,9 +142,17 @@ def beside_onnx_runtime(repo: Path, pool: ProcessPoolExecutor) -> list[str]:
         with (
             mock.patch.object(pools, "reduced", as_a_pool),
             mock.patch.object(matmul, "second_factor", in_8_bits),
+            mock.patch.object(norms, "pads_its_gains", return_value=False),
         ):
             graphs.append(walk.lower(onnx.load(qdq), name="model", io_layout="source"))
-    return [f"{estimate(graph, Target.of('QCS9100')).microseconds / theirs.result():.3f}" for graph in graphs]
+    lowered = [estimate(graph, Target.of("QCS9100")).microseconds for graph in graphs]
+    try:
+        staged = f"{ours(repo, 'ort_profile') / theirs.result():.3f}"
+    except RuntimeError as error:
+        if "cannot put the whole model on the HTP" not in str(error):
+            raise
+        staged = "partly on the CPU"
+    return [staged, *(f"{time / theirs.result():.3f}" for time in lowered)]
 
 
 def main() -> None:
@@ -150,7 +163,7 @@ def main() -> None:
     parser.add_argument("--resnet", type=lambda text: Path(text).resolve())
     parser.add_argument("--recipes", nargs="+", default=["fast", "accurate"])
     parser.add_argument("--precisions", nargs="+", default=["w8a8", "w8a16"])
-    given, rows = parser.parse_args(), []
+    given, rows, agreements = parser.parse_args(), [], []
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -162,13 +175,16 @@ def main() -> None:
                 for recipe in given.recipes:
                     write_repo(repo, name, precision, recipe, given.resnet)
                     times.append(ours(repo))
+                    agreements.append([name, precision, recipe, *beside_onnx_runtime(repo, pool)])
                 theirs = peer(name, repo, precision, given.resnet, pool)
                 cells = [f"{time:.0f} ({time / theirs:.2f})" for time in times]
-                rows.append([name, precision, f"{theirs:.0f}", *cells, *beside_onnx_runtime(repo, pool)])
+                rows.append([name, precision, f"{theirs:.0f}", *cells])
                 print(*rows[-1], flush=True)
     recipes = [f"`{recipe}`" for recipe in given.recipes]
-    same = ["Same QDQ model, ours / ORT's", "With ORT's choices"]
-    ocr.print_table(["Model", "Precision", "Standard route, µs", *recipes, *same], rows)
+    ocr.print_table(["Model", "Precision", "Standard route, µs", *recipes], rows)
+    print("\nOn the same QDQ model, over the provider's own figure.\n")
+    ways = ["`backend: ort`", "Our lowering", "With the provider's choices"]
+    ocr.print_table(["Model", "Precision", "Recipe", *ways], agreements)
 
 
 if __name__ == "__main__":

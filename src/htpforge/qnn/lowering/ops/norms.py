@@ -22,6 +22,11 @@ _LEAST_RATIO = 2**-10
 _MOST_DEVIATIONS = 256  # Only a group of over 65,536 values, with most of its energy in one, can pass that.
 
 
+def pads_its_gains(width: int) -> bool:
+    """At 8 bits the compiler does so with whatever its memory holds, and the binary would vary."""
+    return width % 32 != 0
+
+
 @lowers("LayerNormalization", to="LayerNorm")
 def layer_norm(
     g: Builder,
@@ -37,8 +42,7 @@ def layer_norm(
     axes = list(range(axis % len(x.shape), len(x.shape)))
     layout = arrange([x], last=axes)
     gains = [None if part is None else _over(part, x.shape[axes[0] :]) for part in (scale, shift)]
-    if prod(x.shape[axes[0] :]) % 32 and (format := g.result_format(x)).is_quantized:
-        # At 8 bits the compiler fills the gains up with whatever its memory holds, so the binary would vary.
+    if pads_its_gains(prod(x.shape[axes[0] :])) and (format := g.result_format(x)).is_quantized:
         x = g.activation(x, format.with_bits(16))
     return _normalize(g, "LayerNorm", x, layout, *gains, epsilon=epsilon, axes=[len(layout) - 1])
 
