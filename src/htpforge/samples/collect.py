@@ -75,7 +75,8 @@ def collect(
 
         threads = 1  # A user's function may keep state, so it gets the files in turn.
         if not callable(reader.preprocess):
-            threads = thread_count(sum(8 * math.prod(wanted.shape) for wanted in reader.inputs))
+            # Each has a float32 sample in work, its result, and one more that waits.
+            threads = thread_count(sum(3 * 4 * math.prod(wanted.shape) for wanted in reader.inputs))
             # The filters belong to the process, so the threads cannot each set and restore them.
             stack.enter_context(warnings.catch_warnings(action="ignore"))
 
