@@ -216,3 +216,16 @@ def test_freed_memory_is_reused_without_new_page_faults():
     """
     (faults,) = run_python(code)
     assert int(faults) < 256  # The pages of one block
+
+
+def test_memory_that_is_left_behind_is_held_by_one_process_of_the_group_which_ends_by_itself():
+    holder, is_in_group = run_python("""if True:
+        import os
+        from htpforge.engine.execute.ending import leave_memory_behind
+        leave_memory_behind()
+        (holder,) = open(f"/proc/self/task/{os.getpid()}/children").read().split()
+        print(holder, os.getpgid(int(holder)) == os.getpgid(0), flush=True)
+        os._exit(0)
+    """)
+    assert is_in_group == "True"
+    wait_for(lambda: not is_alive(holder))

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 
 from htpforge.errors import UserError
 from htpforge.quant.core import ranges
+from htpforge.quant.core.assign import assign
 from htpforge.quant.core.read import read_model
 from htpforge.quant.core.run import Walker
+from htpforge.quant.core.scheme import PRECISIONS, Scheme
 from support.quant import block, feeds_for, model, split_of
 
 
@@ -46,3 +48,13 @@ def test_nodes_that_share_a_step_show_the_same_tensors_in_the_same_order(values_
     source = block("Softmax")
     net, (feed,) = read_model(source), feeds_for(source, 1)
     np.testing.assert_equal(list(Walker(net, values_at_once)(feed)), list(Walker(net)(feed)))
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+def test_activations_get_the_same_grids_when_the_weights_are_left_out(tmp_path, precision):
+    source = block("HardSwish")
+    net, scheme = read_model(source), Scheme(PRECISIONS[precision])
+    measured = ranges.measure(net, split_of(tmp_path, feeds_for(source, 2)))
+    whole, quick = assign(net, scheme, measured), assign(net, scheme, measured, weights=False)
+    assert "w1" in whole.tensors
+    assert quick.tensors == {name: whole.tensors[name] for name in net.activations}
