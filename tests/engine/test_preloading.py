@@ -229,3 +229,21 @@ def test_memory_that_is_left_behind_is_held_by_one_process_of_the_group_which_en
     """)
     assert is_in_group == "True"
     wait_for(lambda: not is_alive(holder))
+
+
+def test_a_heap_that_is_faulted_in_ahead_has_its_blocks_in_the_same_places():
+    code = """if True:
+        import ctypes, resource
+        from htpforge.allocator import keep_freed_memory, reserve_heap
+        libc = ctypes.CDLL(None)
+        libc.sbrk.restype = ctypes.c_size_t
+        keep_freed_memory()
+        reserve_heap(fault_in=%d)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        block = ctypes.create_string_buffer(16 << 20)
+        print(libc.sbrk(0) - ctypes.addressof(block))
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    (late_place, _), (early_place, faults) = run_python(code % 0), run_python(code % 1)
+    assert late_place == early_place
+    assert int(faults) < 512  # Of its 4,096 pages

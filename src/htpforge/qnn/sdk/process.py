@@ -26,7 +26,7 @@ _START = """import sys
 top = sys.modules["htpforge"] = type(sys)("htpforge")
 top.__path__ = [{package!r}]
 from {module} import serve
-serve(sys.argv[1])"""
+serve(sys.argv[1], sys.argv[2] == "1")"""
 
 # Lines that the libraries log even when all is well.
 _NOISE = re.compile(
@@ -48,7 +48,10 @@ class LibraryError(UserError):
 class Worker:
     """A process that has `native.Library`'s methods. It may be called from any thread."""
 
-    def __init__(self, sdk: str | Path | None = None, *, compiles: bool = True) -> None:
+    def __init__(
+        self, sdk: str | Path | None = None, *, compiles: bool = True, is_early: bool = False
+    ) -> None:
+        """One that `is_early` has time to fault in its heap."""
         self.folder = library.find_libraries(sdk)
         self._release = ""
         self._lock = threading.Lock()
@@ -58,7 +61,7 @@ class Worker:
         code = _START.format(package=package, module=worker.__name__)
         with _fixed_addresses() if compiles else contextlib.nullcontext():
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(self.folder)],
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(self.folder), str(int(is_early))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -131,7 +134,7 @@ _started_ahead: list[Worker] = []
 
 def start_ahead() -> None:
     """Load the wheel's libraries in a worker, which `fresh_worker` then gives."""
-    early = Worker()
+    early = Worker(is_early=True)
     early.release()
     _started_ahead.append(early)
 

@@ -6,11 +6,11 @@ import select
 import signal
 import threading
 
-from htpforge.allocator import keep_freed_memory
+from htpforge.allocator import keep_freed_memory, reserve_heap
 from htpforge.qnn.sdk import capi, native
 
 
-def serve(folder: str) -> None:
+def serve(folder: str, is_early: bool) -> None:
     import resource  # Not on Windows, where this module is imported but never run.
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -19,6 +19,7 @@ def serve(folder: str) -> None:
     os.dup2(2, 1)  # The libraries print; that must not reach the replies.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     keep_freed_memory()
+    reserve_heap(fault_in=is_early)
     library = native.Library(folder)
     while requests.peek(1):
         method, arguments = pickle.load(requests)
