@@ -46,17 +46,17 @@ def build_binary(artifacts: Sequence[Artifact], options: Options, target: Target
     sources: Mapping[str, Mapping[str, Source | None]]
     is_ort = options["backend"] == "ort"
     with fresh_worker(options.get("sdk")) as worker, ThreadPoolExecutor(1) as aside:
-        release = aside.submit(_begin, worker, None if is_ort else _first_name(artifacts), target)
+        begun = aside.submit(_begin, worker, options, None if is_ort else _first_name(artifacts), target)
         owned = [] if is_ort else _graphs(artifacts)
         graphs, owners = [graph for graph, _ in owned], [owner for _, owner in owned] or artifacts
-        check_release(options, release.result())
         if is_ort:
+            begun.result()
             binary, name, ports = compile_with_ort(
                 _only(artifacts), worker.folder, target, options["time_limit"]
             )
             sources = {name: ports}
         else:
-            binary = compile_in(worker, graphs, target, options["time_limit"])
+            binary = compile_in(worker, graphs, target, options["time_limit"], begun.result)
             sources = {graph.name: sources_of(graph) for graph in graphs}
         info = describe_binary(worker, binary, "What the compiler gave")
     confirm_target(info, target)
@@ -77,12 +77,11 @@ def _only(models: Sequence[Artifact]) -> Path:
     return models[0].path
 
 
-def _begin(worker: Worker, first_graph: str | None, target: Target) -> str:
-    """What a worker can do while the graphs are read. Gives its release."""
-    release = worker.release()
+def _begin(worker: Worker, options: Options, first_graph: str | None, target: Target) -> None:
+    """What a worker can do while the graphs are read."""
+    check_release(options, worker.release())
     if first_graph:
         worker.call("begin", first_graph, plain_target(target))
-    return release
 
 
 def _net(artifact: Artifact) -> Path:

@@ -1,6 +1,6 @@
 """Compile QNN graphs into an HTP context binary, with Qualcomm's own library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +34,24 @@ def compile_graphs(
 
 
 def compile_in(
-    worker: Worker, graphs: Sequence[Graph], target: Target, limit: float = COMPILE_SECONDS
+    worker: Worker,
+    graphs: Sequence[Graph],
+    target: Target,
+    limit: float = COMPILE_SECONDS,
+    wait: Callable[[], object] = lambda: None,
 ) -> bytes:
-    """The same in a worker that has compiled nothing yet, for callers that go on to use it."""
+    """The same in a worker that has compiled nothing yet, for callers that go on to use it.
+
+    `wait` returns when the worker has done what it was given before.
+    """
     names = [graph.name for graph in graphs]
     if not names or len(set(names)) < len(names):
         raise UserError(f"A binary needs one or more graphs with different names, not {names}.")
     graphs = [fitted(graph, target.soc) for graph in graphs]
+    plain = [plain_graph(graph) for graph in graphs]
+    wait()
     try:
-        return _compile(worker, graphs, target, limit)
+        return worker.call("compile", plain, plain_target(target), limit=limit)
     except TimeoutError:
         raise out_of_time(target, limit) from None
     except LibraryError as error:
@@ -73,10 +82,6 @@ def out_of_time(target: Target, limit: float) -> UserError:
     )
 
 
-def _compile(worker: Worker, graphs: Sequence[Graph], target: Target, limit: float) -> bytes:
-    return worker.call("compile", [plain_graph(graph) for graph in graphs], plain_target(target), limit=limit)
-
-
 def plain_target(target: Target) -> dict[str, int]:
     chosen = {name: getattr(target, name) for name in ("vtcm_mb", "optimization", "share_weights")}
     return {"soc_id": target.soc.id, "threads": target.soc.hvx_threads, **chosen}
@@ -88,7 +93,7 @@ def _explained(error: LibraryError, graph: Graph, target: Target, libraries: Pat
     def fails_alike(part: Graph) -> bool:
         try:
             with Worker(libraries) as worker:
-                _compile(worker, [part], target, limit)
+                worker.call("compile", [plain_graph(part)], plain_target(target), limit=limit)
         except TimeoutError:
             return False
         except LibraryError as again:
