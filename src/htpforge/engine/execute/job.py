@@ -105,5 +105,5 @@ def make_job(key: TaskKey, keys: TaskKeys) -> Job:
 
 
 def is_all_built_in(job: Job) -> bool:
-    """Then it declares all that it reads, writes to no input, and closes what it opens."""
+    """Whether it runs no user's code. Then it declares its reads, edits no input, and closes its files."""
     return job["uses"] in built_in_types() and not job["functions"]
