@@ -49,9 +49,9 @@ class Ahead:
             self._own, self._pending, self.was_dropped = set(), {}, True
 
     def to_warm_up(self, after: str) -> str | None:
-        """The stage that is likely to come next, if its module has a `warm_up`."""
+        """The stage that is likely to come next, if its module is loaded and has a `warm_up`."""
         stage = self._next.get(after, "")
-        return stage if not self.was_dropped and hasattr(sys.modules.get(stage), "warm_up") else None
+        return stage if hasattr(sys.modules.get(stage), "warm_up") else None
 
     def _import(self, module: str) -> None:
         before = set(sys.modules)
